@@ -28,8 +28,8 @@ from toh_cli.render import formatting
 from toh_cli.render.approval import ApprovalBlock, ApprovalKeys, choices_for
 from toh_cli.render.calls import SearchBlock, ToolCallBlock
 from toh_cli.render.diff import Diff
+from toh_cli.render.feed import blocks_of
 from toh_cli.render.formatting import describe_call
-from toh_cli.render.history import blocks_of
 from toh_cli.render.notices import ErrorBlock, ImageBlock, NoticeBlock, PromptBlock, Thought, TurnSummary
 from toh_cli.render.rows import text_of
 

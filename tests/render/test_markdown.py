@@ -7,11 +7,9 @@ from rich.cells import cell_len
 from support.scenes import HOSTILE, lines
 
 from toh_cli.core.text import printable
-from toh_cli.render import styles
 from toh_cli.render.markdown import MarkdownStream, parse_markdown
-from toh_cli.render.markdown.blocks import Code, Paragraph, Rule
-from toh_cli.render.markdown.table import Table
-from toh_cli.render.rows import text_of
+from toh_cli.render.markdown.blocks import Code, Paragraph, Rule, Table
+from toh_cli.render.rows import GOOD, KEYWORD, text_of
 
 FRAGMENTS = [
     *(
@@ -190,8 +188,8 @@ def test_a_table_too_wide_for_its_columns_becomes_fields():
 
 def test_a_long_string_keeps_its_colour_to_its_end():
     code = '```python\n"""\n' + "for x in y\n" * 40 + 'inside\n"""\n' + "pass\n" * 20 + "return\n```"
-    assert style_of("inside", code) == styles.GOOD
-    assert style_of("return", code) == styles.KEYWORD
+    assert style_of("inside", code) == GOOD
+    assert style_of("return", code) == KEYWORD
 
 
 def test_an_unknown_language_is_plain():

@@ -4,7 +4,7 @@ from support.tools import Tools, make_files
 from toh_cli.core.events import ApprovalResponse
 from toh_cli.core.messages import ToolResult
 from toh_cli.render.approval import ApprovalBlock, choices_for
-from toh_cli.render.history import blocks_of
+from toh_cli.render.feed import blocks_of
 
 BODY = "*** Update File: a\n-x\n+1\n*** Add File: .env\n+A=1\n*** Delete File: b\n"
 PATCH = f"*** Begin Patch\n{BODY}*** End Patch"

@@ -15,7 +15,7 @@ from support.scenes import assistant, user
 from support.server import Reply
 
 from toh_cli.cli.output import console
-from toh_cli.cli.terminal_approval import read_answer
+from toh_cli.cli.terminal_questions import read_answer
 from toh_cli.cli.terminal_view import print_messages
 from toh_cli.core.events import ApprovalRequest, ApprovalResponse
 from toh_cli.core.messages import Reasoning
@@ -24,7 +24,7 @@ from toh_cli.tools.permissions.rules import saved_rules
 # Takes the terminal on stdout as its controlling one, and becomes toh.
 LAUNCH = (
     "import fcntl, termios; fcntl.ioctl(1, termios.TIOCSCTTY, 0); termios.tcsetwinsize(1, (12, 60));"
-    "import runpy, toh_cli.render.answers as answers; answers._DELAY_SECONDS = {delay};"
+    "import runpy, toh_cli.render.approval as answers; answers._DELAY_SECONDS = {delay};"
     "runpy.run_module('toh_cli', run_name='__main__')"
 )
 

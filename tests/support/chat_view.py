@@ -4,8 +4,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from support.waiting import until
-from toh_cli.render.feed import Feed
-from toh_cli.render.history import blocks_of
+from toh_cli.render.feed import Feed, blocks_of
 from toh_cli.render.notices import NoticeBlock, user_blocks
 from toh_cli.render.rows import rows_of, text_of
 from toh_cli.sessions import store

@@ -12,7 +12,7 @@ def enter_delay(monkeypatch):
     """Sets how long a question must be visible before Enter counts. At first, every Enter does."""
 
     def set_delay(seconds):
-        monkeypatch.setattr("toh_cli.render.answers._DELAY_SECONDS", seconds)
+        monkeypatch.setattr("toh_cli.render.approval._DELAY_SECONDS", seconds)
 
     set_delay(-60)
     return set_delay

@@ -9,7 +9,7 @@ from acp import Client, RequestError, schema
 
 from toh_cli.core.errors import Hint, TohError
 from toh_cli.core.questions import Answers, PlanResponse, UserQuestion
-from toh_cli.render.answers import PLAN_CHOICES
+from toh_cli.render.approval import PLAN_CHOICES
 
 _Options = Mapping[str, tuple[schema.PermissionOptionKind, str]]  # By id: the kind and the name.
 

@@ -28,7 +28,7 @@ from toh_cli.render.calls import SearchBlock, ToolCallBlock
 from toh_cli.render.export.conversation import Reply, caption, data_url, sections
 from toh_cli.render.export.markdown import fenced
 from toh_cli.render.formatting import describe_call, describe_check, describe_outcome, tool_for
-from toh_cli.render.history import AnswerBlock
+from toh_cli.render.markdown import AnswerBlock
 from toh_cli.render.notices import Thought
 from toh_cli.render.rows import Block
 

@@ -158,7 +158,7 @@ class _OneShot:
             self._printer.show(event)
 
     async def _approve(self, request: ApprovalRequest) -> ApprovalResponse:
-        from toh_cli.cli.terminal_approval import ask_on_terminal
+        from toh_cli.cli.terminal_questions import ask_on_terminal
 
         return await self._ask(ask_on_terminal(_TERMINAL, request))
 

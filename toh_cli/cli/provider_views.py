@@ -16,18 +16,20 @@ from toh_cli.cli.output import console, redactor
 from toh_cli.core.paths import short_path
 from toh_cli.core.text import printable
 from toh_cli.providers.catalog import current_catalog
-from toh_cli.render.inventory import STATE_MARKS, by_kind, remarks
-from toh_cli.render.providers import (
+from toh_cli.render.rows import ACCENT, BAD, MUTED, PLAIN, STRONG
+from toh_cli.render.setup import (
     BADGES,
     MARKS,
+    STATE_MARKS,
+    by_kind,
     context_window_text,
     key_cell,
     milliseconds,
     planned_key,
     price_text,
+    remarks,
     smoke_verdict,
 )
-from toh_cli.render.styles import ACCENT, BAD, MUTED, PLAIN, STRONG
 
 if TYPE_CHECKING:
     from toh_cli.config.inventory import Item

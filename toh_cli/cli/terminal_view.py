@@ -12,11 +12,10 @@ from rich.segment import Segment, Segments
 from toh_cli.cli.output import console
 from toh_cli.core.events import Event, TurnResult
 from toh_cli.core.messages import Message
-from toh_cli.render.feed import Feed, FrameThrottle
+from toh_cli.render.feed import Feed, FrameThrottle, blocks_of
 from toh_cli.render.formatting import format_seconds
-from toh_cli.render.history import blocks_of, steps_of
-from toh_cli.render.rows import Row, Spans, rows_of, segments_of
-from toh_cli.render.styles import ACCENT, MUTED
+from toh_cli.render.history import steps_of
+from toh_cli.render.rows import ACCENT, MUTED, Row, Spans, rows_of, segments_of
 from toh_cli.sessions.session import Summary
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"

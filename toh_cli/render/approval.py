@@ -1,7 +1,10 @@
-"""What the user is asked to allow. Nothing is cut, and nothing that would run or be written is hidden."""
+"""What the user is asked to allow, and what counts as an answer, in every front end alike."""
 
+import math
+import re
+import time
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 from rich.segment import Segment
@@ -9,11 +12,64 @@ from rich.segment import Segment
 from toh_cli.core.events import ApprovalRequest, ApprovalResponse
 from toh_cli.core.text import exact_start, plural, visible
 from toh_cli.render.diff import change_counts, diff_rows
-from toh_cli.render.exact import exact_rows, revealed
-from toh_cli.render.rows import DOT, INDENT, Block, Row, wrap
-from toh_cli.render.styles import ACCENT, MUTED, STRONG, WARNING
+from toh_cli.render.rows import (
+    ACCENT,
+    DOT,
+    INDENT,
+    MUTED,
+    STRONG,
+    WARNING,
+    Block,
+    Row,
+    exact_rows,
+    revealed,
+    wrap,
+)
+
+# Longer than a keyboard takes to start repeating a held key, which by default is up to 0.66 s.
+_DELAY_SECONDS = 0.75
+_KEYS_BY_WORD = {"yes": "y", "session": "s", "always": "a", "edit": "e", "no": "n"}
+# The "no" of "no, use make" is dropped, but not that of "no new files".
+_REFUSAL = re.compile(r"^(?:n\s|no?(?:[,.:;!]+|$))\s*", re.IGNORECASE)
+
+# The answers to a plan, by what to type for each, and the mode that those which approve it lead to.
+PLAN_CHOICES = {
+    "y": "Yes, and ask before each edit and command",
+    "auto": "Yes, in auto mode",
+    "e": "Edit the plan",
+    "n": "No, keep planning",
+}
+PLAN_MODES: dict[str, Literal["ask", "auto"]] = {"y": "ask", "auto": "auto"}
 
 _MAX_RULE_LENGTH, _MAX_SHORT_RULE_LENGTH = 160, 40
+
+
+class EnterDelay:
+    """Enter counts only once the question has been visible for a moment."""
+
+    def __init__(self) -> None:
+        self._started = math.inf
+
+    def restart(self) -> None:
+        self._started = time.monotonic()
+
+    def accepts(self, pressed_at: float) -> bool:
+        """An early Enter starts the delay again, so one that is held down never counts."""
+        if pressed_at >= self._started + _DELAY_SECONDS:
+            return True
+        self.restart()
+        return False
+
+
+def answer_key(typed: str) -> str:
+    """The key of the choice that `typed` names, if it is a whole answer: "y" for "Yes"."""
+    word = typed.strip().lower()
+    return _KEYS_BY_WORD.get(word, word)
+
+
+def feedback_in(typed: str) -> str:
+    """What a refusal tells the model to do instead."""
+    return _REFUSAL.sub("", typed.strip())
 
 
 class ApprovalBlock(Block, frozen=True):

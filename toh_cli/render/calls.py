@@ -11,7 +11,6 @@ from rich.style import Style
 from toh_cli.core.messages import USER_CALL_PREFIX, Search, Source, ToolCall, ToolResult
 from toh_cli.core.text import one_line, plural, printable
 from toh_cli.render.diff import change_counts, diff_rows
-from toh_cli.render.exact import exact_line, exact_rows, revealed
 from toh_cli.render.formatting import (
     call_subject,
     describe_outcome,
@@ -22,8 +21,28 @@ from toh_cli.render.formatting import (
 )
 from toh_cli.render.markdown import parse_markdown
 from toh_cli.render.markdown.blocks import link_style
-from toh_cli.render.rows import DOT, INDENT, MARGIN, Block, Row, Spans, clipped, literal, width_of, wrap
-from toh_cli.render.styles import ACCENT, BAD, GOOD, MUTED, PLAIN, STRONG, WARNING
+from toh_cli.render.rows import (
+    ACCENT,
+    BAD,
+    DOT,
+    GOOD,
+    INDENT,
+    MARGIN,
+    MUTED,
+    PLAIN,
+    STRONG,
+    WARNING,
+    Block,
+    Row,
+    Spans,
+    clipped,
+    exact_line,
+    exact_rows,
+    literal,
+    revealed,
+    width_of,
+    wrap,
+)
 
 _USER_OUTPUT_ROWS = 40  # The user wants to read more of a command that they ran.
 _COMMAND_ROWS, _OUTPUT_ROWS, _DIFF_ROWS, _SOURCE_ROWS, _STEP_ROWS = 4, 5, 16, 4, 3

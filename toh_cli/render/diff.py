@@ -10,10 +10,24 @@ from rich.segment import Segment
 
 from toh_cli.core.messages import FileChange
 from toh_cli.core.text import one_line, visible
-from toh_cli.render.exact import revealed
 from toh_cli.render.markdown.blocks import highlight
-from toh_cli.render.rows import MARGIN, Band, Block, Row, Spans, highlighted, literal, text_of, wrap
-from toh_cli.render.styles import BAD, GOOD, MUTED, STRONG, TINTS
+from toh_cli.render.rows import (
+    BAD,
+    GOOD,
+    MARGIN,
+    MUTED,
+    STRONG,
+    TINTS,
+    Band,
+    Block,
+    Row,
+    Spans,
+    highlighted,
+    literal,
+    revealed,
+    text_of,
+    wrap,
+)
 
 _HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
 _BANDS: dict[str, Band | None] = {"+": "added", "-": "removed", " ": None}

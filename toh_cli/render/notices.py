@@ -1,8 +1,9 @@
-"""The blocks around the model's answer: prompts, reasoning, images, notices, errors and a turn's summary."""
+"""The blocks around answers and calls: prompts, reasoning, images, notices, errors and summaries."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
@@ -11,26 +12,50 @@ from rich.segment import Segment
 from rich.style import Style
 
 from toh_cli.core.errors import TohError
-from toh_cli.core.events import CheckResult
-from toh_cli.core.messages import FileChange, Image, Note, Usage, UserMessage
+from toh_cli.core.events import AttemptResult, CheckResult
+from toh_cli.core.messages import USER_CALL_PREFIX, FileChange, Image, Note, ToolCall, Usage, UserMessage
 from toh_cli.core.text import one_line, plural
-from toh_cli.render.calls import ToolCallBlock
-from toh_cli.render.diff import change_counts
+from toh_cli.render.calls import SearchBlock, ToolCallBlock, last_lines
+from toh_cli.render.diff import Diff, change_counts
 from toh_cli.render.formatting import (
+    call_subject,
+    describe_call,
     format_changed_tests,
     format_cost,
     format_input,
     format_seconds,
     format_tokens,
     format_verdict,
+    is_command,
+    tool_for,
 )
 from toh_cli.render.markdown import parse_markdown
-from toh_cli.render.rows import INDENT, MARGIN, Block, Row, Spans, clipped, dotted_rows, literal, wrap
-from toh_cli.render.styles import ACCENT, BAD, GOOD, MUTED, STRONG, THOUGHT, WARNING
+from toh_cli.render.rows import (
+    ACCENT,
+    BAD,
+    GOOD,
+    INDENT,
+    MARGIN,
+    MUTED,
+    STRONG,
+    THOUGHT,
+    WARNING,
+    Block,
+    Row,
+    Spans,
+    clipped,
+    dotted,
+    dotted_rows,
+    literal,
+    wrap,
+)
 
 _THUMBNAIL_COLUMNS, _THUMBNAIL_ROWS = 40, 10
 _MAX_PROMPT_ROWS = 12
 _MAX_THINKING_ROWS, _MAX_EXPANDED_THINKING_ROWS = 4, 60
+
+_MARKS = {"applied": ("✓ ", GOOD), "failed": ("✗ ", BAD), "stopped": ("⊘ ", WARNING)}
+_DIFF_ROWS, _FAILURE_ROWS = 12, 5
 
 
 class ImageBlock(Block, frozen=True):
@@ -225,3 +250,100 @@ def fold_title(text: str, width: int, expanded: bool, style: Style = THOUGHT) ->
 
 def _dimmed(row: Row) -> Row:
     return replace(row, body=[Segment(span.text, THOUGHT + span.style) for span in row.body], band=None)
+
+
+class AttemptRow(Block, frozen=True):
+    attempt: AttemptResult
+    call: ToolCall | None = None  # The one that is running.
+
+    @property
+    def content(self) -> str:
+        return f"attempt {self.attempt.n} {self.attempt.model} {self.attempt.error}"
+
+    def draw(self, width: int, expanded: bool) -> Iterable[Row]:
+        attempt = self.attempt
+        mark, style = _MARKS.get(attempt.status, ("● ", ACCENT))
+        facts = (
+            one_line(attempt.model.partition("/")[2], 60),
+            plural(attempt.steps, "step") if attempt.steps else "",
+            "" if attempt.cost_usd is None else format_cost(attempt.cost_usd),
+            describe_call(self.call) if self.call else one_line(attempt.error, 500),
+        )
+        title = [Segment(f"attempt {attempt.n} ", STRONG), Segment(attempt.status, style)]
+        spans = dotted([title, *([Segment(fact, MUTED)] for fact in facts)])
+        return [Row(clipped(spans, width - len(INDENT)), [Segment(mark, style)])]
+
+
+class AttemptReport(Block, frozen=True):
+    """An attempt's diff and last failure."""
+
+    attempt: AttemptResult
+    is_whole: bool = False
+
+    @property
+    def content(self) -> str:
+        return self.attempt.report()
+
+    def draw(self, width: int, expanded: bool) -> Iterable[Row]:
+        attempt, expanded = self.attempt, expanded or self.is_whole
+        summary = attempt.error or f"It was {attempt.status}."
+        yield from wrap([Segment(f"attempt {attempt.n} ", STRONG), literal(summary, MUTED)], width, MARGIN)
+        rows = [
+            row for change in _changes(attempt) for row in Diff(change, has_heading=True).draw(width, True)
+        ]
+        yield from rows if expanded else rows[:_DIFF_ROWS]
+        if not rows or (len(rows) > _DIFF_ROWS and not expanded):
+            yield from wrap(
+                [Segment("… /attempts shows all" if rows else "no changes", MUTED)], width, MARGIN
+            )
+        yield from last_lines(attempt.failure, _FAILURE_ROWS, width, expanded)
+
+
+def reports(attempts: Sequence[AttemptResult], *, is_whole: bool) -> list[Block]:
+    return [AttemptReport(attempt, is_whole) for attempt in attempts]
+
+
+def _changes(attempt: AttemptResult) -> Iterator[FileChange]:
+    for path, diff in attempt.diffs.items():
+        yield FileChange(path, diff.count("\n+"), diff.count("\n-"), diff)
+
+
+def is_foldable(block: Block) -> bool:
+    """Never what can change something, a failure or a denial, nor a read that shows a picture."""
+    return isinstance(block, Thought) or _kind(block) in ("read", "search", "fetch", "command")
+
+
+class Fold(Block, frozen=True):
+    members: tuple[Block, ...]
+
+    def draw(self, width: int, expanded: bool) -> Iterable[Row]:
+        text = " · ".join(self._facts())
+        return [fold_title(text[0].upper() + text[1:], width, expanded)]
+
+    def _facts(self) -> Iterator[str]:
+        if times := [each.seconds for each in self.members if isinstance(each, Thought)]:
+            yield f"thought for {format_seconds(max(1, round(sum(times))))}" if any(times) else "thought"
+        calls = (each for each in self.members if isinstance(each, ToolCallBlock))
+        if paths := {call_subject(each.call) for each in calls if _kind(each) == "read"}:
+            yield f"read {plural(len(paths), 'file')}"
+        counts = Counter(map(_kind, self.members))
+        if searches := counts["search"]:
+            yield f"{searches:,} searches" if searches > 1 else "1 search"
+        if counts["command"]:
+            yield plural(counts["command"], "read-only command")
+        if counts["fetch"]:
+            yield f"fetched {plural(counts['fetch'], 'page')}"
+
+
+def _kind(block: Block) -> str:
+    """Of a search or a call that went well. Empty for any other block."""
+    match block:
+        case ToolCallBlock(call) if call.id.startswith(USER_CALL_PREFIX):
+            return ""
+        case SearchBlock():
+            return "search"
+        case ToolCallBlock(call, result) if result and result.status == "ok" and not result.images:
+            kind = tool_for(call.name).kind_of(call.parsed_arguments() or {})
+            return "command" if kind == "read" and is_command(call) else kind
+        case _:
+            return ""

@@ -8,8 +8,20 @@ from rich.segment import Segment
 from toh_cli.core.events import Finding, TurnResult
 from toh_cli.core.text import one_line, printable
 from toh_cli.render.markdown import parse_markdown
-from toh_cli.render.rows import INDENT, MARGIN, Block, Row, literal, rows_of, wrap
-from toh_cli.render.styles import ACCENT, BAD, MUTED, STRONG, WARNING
+from toh_cli.render.rows import (
+    ACCENT,
+    BAD,
+    INDENT,
+    MARGIN,
+    MUTED,
+    STRONG,
+    WARNING,
+    Block,
+    Row,
+    literal,
+    rows_of,
+    wrap,
+)
 
 _STYLES = {"high": BAD, "medium": WARNING, "low": MUTED}
 _ANNOTATIONS = {"high": "error", "medium": "warning", "low": "notice"}

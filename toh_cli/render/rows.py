@@ -13,8 +13,28 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.segment import Segment
 from rich.style import Style
 
-from toh_cli.core.text import printable
-from toh_cli.render.styles import MUTED, PLAIN, TINTS
+from toh_cli.core.text import escaped_runs, printable
+
+# The palette is the terminal's own sixteen colours with no backgrounds, to suit any dark or light scheme.
+# No meaning rests on colour alone: each state also has a mark or a word.
+PLAIN = Style()
+STRONG = Style(bold=True)
+MUTED = Style(dim=True)
+EMPHASIS = Style(italic=True)
+STRUCK = Style(strike=True)
+THOUGHT = MUTED + EMPHASIS
+
+ACCENT = Style(color="cyan")
+GOOD = Style(color="green")
+BAD = Style(color="red")
+WARNING = Style(color="yellow")
+TINTS: dict[str | None, Style] = {"added": GOOD, "removed": BAD}  # For the lines of a diff.
+
+KEYWORD = Style(color="magenta")
+DEFINITION = Style(color="blue")
+
+MATCH = Style(reverse=True)
+CURRENT_MATCH = MATCH + WARNING + Style(bold=True, underline=True)
 
 Spans = Sequence[Segment]
 Band = Literal["prompt", "code", "added", "removed"]
@@ -24,6 +44,8 @@ INDENT = "  "  # Marks stand in the first two columns and text after them.
 MARGIN = (Segment(INDENT),)
 DOT = Segment(" · ", MUTED)  # Between the parts of a line.
 _MIN_WIDTH = 4
+
+_HIDDEN = WARNING + MATCH
 
 
 class Row(Struct, frozen=True, gc=False):
@@ -197,3 +219,21 @@ def _fit(text: str, start: int, stop: int, room: int) -> int:
         while (excess := cell_len(text[start:end]) - room) > 0:
             end -= (excess + 1) // 2
     return end
+
+
+def revealed(text: str, style: Style = PLAIN) -> Spans:
+    return [Segment(run, _HIDDEN if is_hidden else style) for run, is_hidden in escaped_runs(text)]
+
+
+def exact_line(line: str, style: Style = PLAIN) -> Spans:
+    """Spaces at its end are marked too: after a backslash they change what a shell does."""
+    text = line.rstrip(" ")
+    return [*revealed(text, style), *([Segment(line[len(text) :], _HIDDEN)] if text != line else ())]
+
+
+def exact_rows(text: str, width: int, prompt: str = "$ ") -> Iterator[Row]:
+    # A wrapped line is marked, since in a command a real line break starts another command.
+    wrapped = (Segment(INDENT), Segment("↪ ", MUTED))
+    for index, line in enumerate(text.split("\n")):
+        first = (Segment(INDENT), Segment(INDENT if index else prompt, MUTED))
+        yield from wrap(exact_line(line), width, first, wrapped, words=False, band="code")

@@ -10,8 +10,7 @@ from toh_cli.config.trust import TrustItem, asks_by_file, trust
 from toh_cli.core.events import ApprovalRequest, ApprovalResponse
 from toh_cli.core.paths import repository_root, short_path
 from toh_cli.core.text import visible
-from toh_cli.render.answers import feedback_in
-from toh_cli.render.approval import ApprovalBlock, ApprovalChoice, choices_for
+from toh_cli.render.approval import ApprovalBlock, ApprovalChoice, choices_for, feedback_in
 from toh_cli.tools.permissions.rules import parse_rule
 from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Body, MenuItem, TextPrompt

@@ -12,8 +12,23 @@ from rich.segment import Segment
 
 from toh_cli.core.errors import TohError
 from toh_cli.core.text import exact_start, plural
-from toh_cli.render.rows import INDENT, Block, Row, Spans, literal, rows_of, width_of, wrap
-from toh_cli.render.styles import ACCENT, BAD, GOOD, MUTED, PLAIN, STRONG, WARNING
+from toh_cli.render.rows import (
+    ACCENT,
+    BAD,
+    GOOD,
+    INDENT,
+    MUTED,
+    PLAIN,
+    STRONG,
+    WARNING,
+    Block,
+    Row,
+    Spans,
+    literal,
+    rows_of,
+    width_of,
+    wrap,
+)
 from toh_cli.tui.drawing import BLANK, TextBlock, key_name, line, padded, phrase, spread
 from toh_cli.tui.status import spinner
 

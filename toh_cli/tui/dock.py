@@ -12,8 +12,7 @@ from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
-from toh_cli.render.rows import Row, clipped
-from toh_cli.render.styles import ACCENT, MUTED, STRONG, WARNING
+from toh_cli.render.rows import ACCENT, MUTED, STRONG, WARNING, Row, clipped
 from toh_cli.tui.autocomplete import Autocomplete
 from toh_cli.tui.dialogs import Dialog, Layout
 from toh_cli.tui.drawing import BLANK, filled, hint_rows, line, phrase, rule

@@ -8,8 +8,12 @@ from rich.style import Style
 from toh_cli.core import __version__
 from toh_cli.core.text import one_line
 from toh_cli.render.rows import (
+    ACCENT,
     INDENT,
     MARGIN,
+    MUTED,
+    PLAIN,
+    STRONG,
     Block,
     Row,
     Spans,
@@ -19,7 +23,6 @@ from toh_cli.render.rows import (
     width_of,
     wrap,
 )
-from toh_cli.render.styles import ACCENT, MUTED, PLAIN, STRONG
 
 BLANK = Row()
 POINTER = (Segment("❯ ", ACCENT + STRONG),)

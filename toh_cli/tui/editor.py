@@ -10,7 +10,7 @@ from textual.widgets import TextArea
 from textual.widgets.text_area import EditHistory, Selection
 
 from toh_cli.core.text import printable
-from toh_cli.render.styles import ACCENT
+from toh_cli.render.rows import ACCENT
 from toh_cli.tui.dialogs import Field
 from toh_cli.tui.drafts import TAG
 

@@ -17,11 +17,10 @@ from toh_cli.core.errors import TohError
 from toh_cli.core.messages import AssistantMessage, UserMessage
 from toh_cli.core.programs import editor_command
 from toh_cli.core.secrets import Redactor
+from toh_cli.render.feed import blocks_of
 from toh_cli.render.formatting import format_totals
-from toh_cli.render.history import blocks_of
 from toh_cli.render.notices import NoticeBlock, Thought
-from toh_cli.render.rows import Block, rows_of, segments_of
-from toh_cli.render.styles import MUTED
+from toh_cli.render.rows import MUTED, Block, rows_of, segments_of
 from toh_cli.sessions.session import Session
 
 _STDIN = 0

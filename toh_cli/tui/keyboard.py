@@ -12,7 +12,7 @@ from textual.app import App
 
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Image
-from toh_cli.render.answers import EnterDelay
+from toh_cli.render.approval import EnterDelay
 from toh_cli.tui.dialogs import Dialog
 from toh_cli.tui.dock import Dock
 from toh_cli.tui.editor import typable

@@ -8,10 +8,9 @@ from rich.segment import Segment
 from toh_cli.core.errors import TohError
 from toh_cli.core.questions import Answers, PlanRequest, PlanResponse, QuestionRequest, UserQuestion
 from toh_cli.core.text import one_line
-from toh_cli.render.answers import PLAN_CHOICES, PLAN_MODES, feedback_in
-from toh_cli.render.history import AnswerBlock
-from toh_cli.render.rows import Row, literal, width_of, wrap
-from toh_cli.render.styles import ACCENT, GOOD, MUTED, PLAIN, STRONG
+from toh_cli.render.approval import PLAN_CHOICES, PLAN_MODES, feedback_in
+from toh_cli.render.markdown import AnswerBlock
+from toh_cli.render.rows import ACCENT, GOOD, MUTED, PLAIN, STRONG, Row, literal, width_of, wrap
 from toh_cli.tui.approvals import words_of
 from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Layout, MenuItem

@@ -12,8 +12,8 @@ from toh_cli.core.messages import UserMessage, UserPart
 from toh_cli.core.options import Options
 from toh_cli.core.questions import Answers, PlanRequest, PlanResponse, QuestionRequest
 from toh_cli.providers.catalog import daily_reminder
-from toh_cli.render.inventory import InventorySummary
 from toh_cli.render.notices import NoticeBlock
+from toh_cli.render.setup import InventorySummary
 from toh_cli.sessions.session import Session
 from toh_cli.tui.approvals import apply_saved_mode, ask_approval, ask_trust, offer_auto
 from toh_cli.tui.chat import Chat

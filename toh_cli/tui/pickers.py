@@ -6,8 +6,7 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 from rich.segment import Segment
 
-from toh_cli.render.rows import Row
-from toh_cli.render.styles import MUTED
+from toh_cli.render.rows import MUTED, Row
 from toh_cli.tui.dialogs import Body, Dialog, Excerpt, Field, Layout, Option, OptionList, fuzzy_matcher
 from toh_cli.tui.drawing import BLANK, TextBlock, filled, key_name, rule
 

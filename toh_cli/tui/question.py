@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from toh_cli.render.answers import EnterDelay, answer_key
+from toh_cli.render.approval import EnterDelay, answer_key
 from toh_cli.tui.dialogs import Body, Menu, MenuItem
 
 T = TypeVar("T")

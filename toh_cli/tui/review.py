@@ -15,8 +15,19 @@ from rich.segment import Segment
 from toh_cli.core.messages import FileChange
 from toh_cli.core.text import exact_start, plural
 from toh_cli.render.diff import BETWEEN_HUNKS, DiffLayout, DiffLine, change_counts
-from toh_cli.render.rows import INDENT, MARGIN, Row, Spans, literal, width_of, wrap
-from toh_cli.render.styles import ACCENT, MUTED, PLAIN, STRONG
+from toh_cli.render.rows import (
+    ACCENT,
+    INDENT,
+    MARGIN,
+    MUTED,
+    PLAIN,
+    STRONG,
+    Row,
+    Spans,
+    literal,
+    width_of,
+    wrap,
+)
 from toh_cli.tui.dialogs import Dialog, Layout
 from toh_cli.tui.drawing import POINTER, filled, padded, rule, spread
 

@@ -15,8 +15,22 @@ from toh_cli.core.options import AgentMode
 from toh_cli.core.paths import follow_git_pointer, repository_root, short_path
 from toh_cli.core.text import plural
 from toh_cli.render.formatting import format_cost, format_seconds, format_share, format_tokens
-from toh_cli.render.rows import INDENT, Row, Spans, clipped, dotted, width_of
-from toh_cli.render.styles import ACCENT, BAD, DEFINITION, GOOD, MUTED, PLAIN, STRONG, WARNING
+from toh_cli.render.rows import (
+    ACCENT,
+    BAD,
+    DEFINITION,
+    GOOD,
+    INDENT,
+    MUTED,
+    PLAIN,
+    STRONG,
+    WARNING,
+    Row,
+    Spans,
+    clipped,
+    dotted,
+    width_of,
+)
 from toh_cli.tui.drawing import line, phrase, spread
 
 FRAME_SECONDS = 0.2  # Each repaint costs as much as a hundred deltas.

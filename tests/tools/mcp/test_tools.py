@@ -11,7 +11,7 @@ from support.tools import make_files
 from toh_cli.agent.turn import Hooks
 from toh_cli.core.events import Notice, ToolCallStarted
 from toh_cli.render.calls import ToolCallBlock
-from toh_cli.render.history import blocks_of
+from toh_cli.render.feed import blocks_of
 
 MANY = [tool(f"tool_{n}", "Does work. " * 20, text={"type": "string"}) for n in range(200)]
 MANY[7] = tool("tool_7", "Closes a ticket.", id={"type": "integer"})

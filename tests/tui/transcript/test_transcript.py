@@ -15,7 +15,7 @@ from toh_cli.core.events import ReasoningDelta, Retrying, StepStarted, TextDelta
 from toh_cli.core.messages import USER_CALL_PREFIX, Reasoning, ToolCall, ToolResult, UserMessage
 from toh_cli.images.store import store_image
 from toh_cli.render.calls import ToolCallBlock
-from toh_cli.render.fold import is_foldable
+from toh_cli.render.notices import is_foldable
 from toh_cli.tui.transcript import Transcript
 
 SENTENCE = "The quick brown fox jumps over the lazy dog and 缓存 runs far away."

@@ -179,7 +179,7 @@ def refresh_catalog(
 
 
 def _show(changes: ModelChanges) -> None:
-    from toh_cli.render.providers import changes_text
+    from toh_cli.render.setup import changes_text
 
     print(changes_text(changes))
     for kind, names in changes.by_kind.items():

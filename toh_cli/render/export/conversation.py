@@ -26,8 +26,9 @@ from toh_cli.core.messages import (
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import one_line, well_formed
 from toh_cli.images.store import ImageLost, load_image
+from toh_cli.render.feed import blocks_of
 from toh_cli.render.formatting import format_cost, format_tokens
-from toh_cli.render.history import blocks_of, steps_of
+from toh_cli.render.history import steps_of
 from toh_cli.render.rows import Block
 from toh_cli.sessions.session import Session, SessionHeader, Summary
 from toh_cli.sessions.store import find_session

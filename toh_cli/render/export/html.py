@@ -20,7 +20,7 @@ from toh_cli.core.text import one_line, plural, printable
 from toh_cli.render.calls import SearchBlock, ToolCallBlock
 from toh_cli.render.export.conversation import Conversation, Reply, caption, data_url, sections
 from toh_cli.render.formatting import describe_outcome, exact_subject, format_seconds
-from toh_cli.render.history import AnswerBlock
+from toh_cli.render.markdown import AnswerBlock
 from toh_cli.render.notices import ImageBlock, NoticeBlock, Thought
 from toh_cli.render.rows import Block
 from toh_cli.sessions.session import Summary

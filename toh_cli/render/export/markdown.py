@@ -13,7 +13,7 @@ from toh_cli.core.text import printable
 from toh_cli.render.calls import SearchBlock, ToolCallBlock
 from toh_cli.render.export.conversation import Conversation, Reply, caption, sections
 from toh_cli.render.formatting import describe_outcome, exact_subject
-from toh_cli.render.history import AnswerBlock
+from toh_cli.render.markdown import AnswerBlock
 from toh_cli.render.notices import ImageBlock, NoticeBlock, Thought
 from toh_cli.render.rows import Block
 from toh_cli.sessions.session import Summary

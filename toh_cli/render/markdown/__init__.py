@@ -7,14 +7,26 @@ so the blocks are the same however the text was split.
 """
 
 import re
+from collections.abc import Iterable
 from copy import copy
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from toh_cli.core.text import printable
-from toh_cli.render.markdown.blocks import Code, Leaf, Links, Margin, Paragraph, Rule, link_definitions
-from toh_cli.render.markdown.table import Table, read_alignments, split_cells
+from toh_cli.render.markdown.blocks import (
+    Code,
+    Leaf,
+    Links,
+    Margin,
+    Paragraph,
+    Rule,
+    Table,
+    link_definitions,
+    read_alignments,
+    split_cells,
+)
+from toh_cli.render.rows import INDENT, Block, Row
 
 _MAX_PARAGRAPH_LENGTH = 1500
 _MAX_CODE_LINES, _MAX_CODE_LENGTH = 8, 4000
@@ -310,3 +322,20 @@ def parse_markdown(text: str, indent: str = "") -> list[Leaf]:
     """The blocks of a whole text, in which a link can also refer to a definition further down."""
     stream = MarkdownStream(indent, link_definitions(text))
     return stream.feed(text) + stream.finish()
+
+
+class AnswerBlock(Block, frozen=True):
+    """A whole answer in Markdown."""
+
+    content: str
+    indent: str = INDENT
+
+    def split(self) -> list[Block]:
+        """Its blocks, of which there is at least one."""
+        return [*parse_markdown(self.content, self.indent)] or [Paragraph("")]
+
+    def draw(self, width: int, expanded: bool) -> Iterable[Row]:
+        first, *others = self.split()
+        yield from first.draw(width, expanded)
+        for block in others:
+            yield from block.rows(width, expanded)

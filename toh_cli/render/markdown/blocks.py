@@ -3,18 +3,37 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
+from rich.cells import cell_len
 from rich.segment import Segment
 from rich.style import Style
 
 from toh_cli.core.text import printable
-from toh_cli.render import styles
-from toh_cli.render.rows import INDENT, Block, Row, Spans, literal, text_of, wrap
+from toh_cli.render.rows import (
+    ACCENT,
+    BAD,
+    DEFINITION,
+    EMPHASIS,
+    GOOD,
+    INDENT,
+    KEYWORD,
+    MUTED,
+    PLAIN,
+    STRONG,
+    STRUCK,
+    Block,
+    Row,
+    Spans,
+    literal,
+    text_of,
+    width_of,
+    wrap,
+)
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
@@ -26,29 +45,36 @@ _MARKUP = re.compile(r"[*_`\[<&\\~]")
 _DEFINITION = re.compile(r"^ {0,3}\[([^\[\]\n^]{1,200})\]:[ \t]*<?([^\s<>]+)", re.MULTILINE)
 _BREAK_TAG = re.compile(r"<br ?/?>", re.IGNORECASE)
 _WEB_ADDRESS = re.compile(r"(?:https?://|mailto:)[!-~]{1,2000}")
-_INLINE_STYLES = {"strong_open": styles.STRONG, "em_open": styles.EMPHASIS, "s_open": styles.STRUCK}
+_INLINE_STYLES = {"strong_open": STRONG, "em_open": EMPHASIS, "s_open": STRUCK}
 
 # By Pygments token type; the longest match counts.
 _TOKEN_STYLES: dict[tuple[str, ...], Style] = {
-    (): styles.PLAIN,
-    ("Comment",): styles.MUTED,
-    ("Comment", "Preproc"): styles.KEYWORD,
-    ("Keyword",): styles.KEYWORD,
-    ("Keyword", "Constant"): styles.ACCENT,
-    ("Keyword", "Type"): styles.ACCENT,
-    ("Operator", "Word"): styles.KEYWORD,
-    ("Literal", "String"): styles.GOOD,
-    ("Literal", "Number"): styles.ACCENT,
-    ("Name", "Class"): styles.DEFINITION,
-    ("Name", "Decorator"): styles.DEFINITION,
-    ("Name", "Function"): styles.DEFINITION,
-    ("Name", "Tag"): styles.DEFINITION,
-    ("Generic", "Deleted"): styles.BAD,
-    ("Generic", "Heading"): styles.STRONG,
-    ("Generic", "Inserted"): styles.GOOD,
-    ("Generic", "Prompt"): styles.MUTED,
-    ("Generic", "Subheading"): styles.ACCENT,
+    (): PLAIN,
+    ("Comment",): MUTED,
+    ("Comment", "Preproc"): KEYWORD,
+    ("Keyword",): KEYWORD,
+    ("Keyword", "Constant"): ACCENT,
+    ("Keyword", "Type"): ACCENT,
+    ("Operator", "Word"): KEYWORD,
+    ("Literal", "String"): GOOD,
+    ("Literal", "Number"): ACCENT,
+    ("Name", "Class"): DEFINITION,
+    ("Name", "Decorator"): DEFINITION,
+    ("Name", "Function"): DEFINITION,
+    ("Name", "Tag"): DEFINITION,
+    ("Generic", "Deleted"): BAD,
+    ("Generic", "Heading"): STRONG,
+    ("Generic", "Inserted"): GOOD,
+    ("Generic", "Prompt"): MUTED,
+    ("Generic", "Subheading"): ACCENT,
 }
+
+Alignment = Literal["left", "center", "right"]
+
+_PIPE = re.compile(r"(?<!\\)\|")
+_DASHES = re.compile(r":?-+:?")
+_MIN_COLUMN_WIDTH = 8
+_LEFT, _BETWEEN, _RIGHT = Segment("│ ", MUTED), Segment(" │ ", MUTED), Segment(" │", MUTED)
 
 
 def link_definitions(markdown: str) -> Links:
@@ -61,7 +87,7 @@ def link_style(address: str) -> Style:
 
 
 @lru_cache(maxsize=512)  # An open table is drawn again for every frame.
-def inline_spans(source: str, base: Style = styles.PLAIN, links: Links = ()) -> Spans:
+def inline_spans(source: str, base: Style = PLAIN, links: Links = ()) -> Spans:
     if not _MARKUP.search(source):
         return (literal(source, base),)
 
@@ -75,12 +101,12 @@ def inline_spans(source: str, base: Style = styles.PLAIN, links: Links = ()) -> 
             case "text":
                 spans.append(literal(_BREAK_TAG.sub("\n", token.content), stack[-1]))
             case "code_inline":
-                spans.append(literal(token.content, stack[-1] + styles.ACCENT))
+                spans.append(literal(token.content, stack[-1] + ACCENT))
             case "softbreak" | "hardbreak":
                 spans.append(Segment("\n"))
             case "image":
                 spans.append(literal(f"[{token.content or 'image'}]", stack[-1]))
-                spans.append(literal(f" ({token.attrs['src']})", styles.MUTED))
+                spans.append(literal(f" ({token.attrs['src']})", MUTED))
             case "link_open":
                 address, link_start = printable(str(token.attrs["href"])), len(spans)
                 stack.append(stack[-1] + link_style(address))
@@ -88,7 +114,7 @@ def inline_spans(source: str, base: Style = styles.PLAIN, links: Links = ()) -> 
                 stack.pop()
                 # The label can say anything, so where the link leads is shown too.
                 if address.removeprefix("mailto:") not in ("", text_of(spans[link_start:])):
-                    spans.append(literal(f" ({address})", styles.MUTED))
+                    spans.append(literal(f" ({address})", MUTED))
             case "strong_close" | "em_close" | "s_close":
                 stack.pop()
             case opening:
@@ -114,9 +140,9 @@ def _parser() -> MarkdownIt:
 def highlight(code: str, language: str) -> Spans:
     lexer = _lexer(language) if language else None
     if lexer is None:
-        return (Segment(code, styles.PLAIN),)
+        return (Segment(code, PLAIN),)
     spans: list[Segment] = []
-    run, run_style = "", styles.PLAIN
+    run, run_style = "", PLAIN
     for kind, text in lexer.get_tokens(code + "\n"):
         if (style := _style(kind)) is not run_style:
             spans.append(Segment(run, run_style))
@@ -167,20 +193,14 @@ class Paragraph(Leaf, frozen=True):
     heading: int = 0
 
     def draw(self, width: int, expanded: bool) -> Iterable[Row]:
-        style = (
-            styles.PLAIN
-            if not self.heading
-            else styles.STRONG + styles.ACCENT
-            if self.heading <= 2
-            else styles.STRONG
-        )
+        style = PLAIN if not self.heading else STRONG + ACCENT if self.heading <= 2 else STRONG
         return wrap(inline_spans(self.content.strip(), style, self.links), width, *self.margins(width))
 
 
 class Rule(Leaf, frozen=True):
     def draw(self, width: int, expanded: bool) -> Iterable[Row]:
         first, _ = self.margins(width)
-        yield Row((Segment("─" * (width - len(first[0].text)), styles.MUTED),), first)
+        yield Row((Segment("─" * (width - len(first[0].text)), MUTED),), first)
 
 
 class Code(Leaf, frozen=True):
@@ -200,4 +220,96 @@ class Code(Leaf, frozen=True):
 
 
 def _margin(text: str) -> Spans:
-    return (Segment(text, styles.MUTED if text.strip() else None),)
+    return (Segment(text, MUTED if text.strip() else None),)
+
+
+def split_cells(line: str) -> tuple[str, ...]:
+    cells = _PIPE.split(line.strip().removeprefix("|"))
+    if len(cells) > 1 and not cells[-1]:
+        cells.pop()
+    return tuple(cell.strip().replace("\\|", "|") for cell in cells)
+
+
+def read_alignments(line: str) -> tuple[Alignment, ...]:
+    """The columns that a line such as `|:--|--:|` declares; none for any other line."""
+    cells = split_cells(line) if "|" in line else ()
+    if not all(_DASHES.fullmatch(cell) for cell in cells):
+        return ()
+    return tuple("left" if cell[-1] != ":" else "center" if cell[0] == ":" else "right" for cell in cells)
+
+
+class Table(Leaf, frozen=True):
+    header: str
+    alignments: tuple[Alignment, ...]
+    lines: tuple[str, ...] = ()
+
+    @property
+    def content(self) -> str:
+        return "\n".join((self.header, *self.lines))
+
+    def draw(self, width: int, expanded: bool) -> Iterable[Row]:
+        first, rest = self.margins(width)
+        room = width - width_of(first)
+        records = [self._cells(self.header, STRONG), *(self._cells(line, PLAIN) for line in self.lines)]
+        wanted = [max(map(_widest_line, column)) for column in zip(*records, strict=True)]
+        widths = _column_widths(wanted, room - 3 * len(wanted) - 1)
+        cramped = any(got < min(want, _MIN_COLUMN_WIDTH) for got, want in zip(widths, wanted, strict=True))
+        bodies = _fields(records, room) if cramped else self._grid(records, widths)
+        return [Row(body, rest if index else first) for index, body in enumerate(bodies)]
+
+    def _cells(self, line: str, style: Style) -> list[Spans]:
+        count = len(self.alignments)
+        cells = split_cells(line)
+        # Text after a stray pipe stays in the last column rather than being lost.
+        cells = (*cells[: count - 1], " | ".join(cells[count - 1 :]), *[""] * count)[:count]
+        return [inline_spans(cell, style, self.links) for cell in cells]
+
+    def _grid(self, records: list[list[Spans]], widths: list[int]) -> Iterator[Spans]:
+        def border(left: str, between: str, right: str) -> Spans:
+            return (Segment(left + between.join("─" * (width + 2) for width in widths) + right, MUTED),)
+
+        wrapped = [[wrap(*cell) for cell in zip(record, widths, strict=True)] for record in records]
+        heights = [max(map(len, record)) for record in wrapped]
+        ruled = any(height > 1 for height in heights[1:])
+        yield border("╭", "┬", "╮")
+        for index, (record, height) in enumerate(zip(wrapped, heights, strict=True)):
+            if index == 1 or (index and ruled):
+                yield border("├", "┼", "┤")
+            for line in range(height):
+                spans = [_LEFT]
+                for cell, width, alignment in zip(record, widths, self.alignments, strict=True):
+                    text = cell[line].body if line < len(cell) else ()
+                    spans += (*_aligned(text, width, alignment), _BETWEEN)
+                yield (*spans[:-1], _RIGHT)
+        yield border("╰", "┴", "╯")
+
+
+def _fields(records: list[list[Spans]], width: int) -> Iterator[Spans]:
+    names, *others = records
+    blank: list[Spans] = [()] * len(names)
+    for index, record in enumerate(others or [blank]):
+        if index:
+            yield ()
+        for name, value in zip(names, record, strict=True):
+            yield from (row.body for row in wrap((*name, Segment(": ", MUTED), *value), width))
+
+
+def _widest_line(cell: Spans) -> int:
+    return max(map(cell_len, text_of(cell).split("\n")))
+
+
+def _column_widths(wanted: Sequence[int], room: int) -> list[int]:
+    """Narrow columns get what they want, and wide ones share the rest equally."""
+    widths = list(wanted)
+    for served, column in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
+        widths[column] = min(wanted[column], room // (len(wanted) - served))
+        room -= widths[column]
+    return widths
+
+
+def _aligned(spans: Spans, width: int, alignment: Alignment) -> Spans:
+    spare = width - width_of(spans)
+    if alignment == "left":
+        return (*spans, Segment(" " * spare))
+    before = spare if alignment == "right" else spare // 2
+    return (Segment(" " * before), *spans, Segment(" " * (spare - before)))

@@ -10,8 +10,7 @@ from toh_cli.core.messages import FileChange, UserMessage
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import one_line, plural
 from toh_cli.render.diff import Diff
-from toh_cli.render.rows import Block
-from toh_cli.render.styles import WARNING
+from toh_cli.render.rows import WARNING, Block
 from toh_cli.sessions.checkpoints import history, undo
 from toh_cli.sessions.session import Session
 from toh_cli.tui.chat import Chat, SlashCommand

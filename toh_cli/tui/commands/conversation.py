@@ -16,9 +16,8 @@ from toh_cli.core.paths import repository_root
 from toh_cli.core.text import visible
 from toh_cli.providers.model import Model
 from toh_cli.render.formatting import format_share, format_tokens, format_totals
-from toh_cli.render.providers import guess_remark
-from toh_cli.render.rows import INDENT, MARGIN, Block, Row, Spans, dotted, wrap
-from toh_cli.render.styles import ACCENT, MUTED, STRONG
+from toh_cli.render.rows import ACCENT, INDENT, MARGIN, MUTED, STRONG, Block, Row, Spans, dotted, wrap
+from toh_cli.render.setup import guess_remark
 from toh_cli.tools.permissions import RuleInfo
 from toh_cli.tui.approvals import ask_trust
 from toh_cli.tui.chat import Chat, SlashCommand

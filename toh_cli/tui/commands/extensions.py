@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from toh_cli.config.inventory import Item
 from toh_cli.core.events import discard
-from toh_cli.render.inventory import InventoryBlock
+from toh_cli.render.setup import InventoryBlock
 from toh_cli.tui.chat import Chat, SlashCommand
 
 if TYPE_CHECKING:

@@ -7,9 +7,8 @@ from msgspec.structs import replace
 
 from toh_cli.agent.agent import Agent
 from toh_cli.render.calls import ToolCallBlock
-from toh_cli.render.history import blocks_of
-from toh_cli.render.rows import Block, rows_of
-from toh_cli.render.styles import MUTED
+from toh_cli.render.feed import blocks_of
+from toh_cli.render.rows import MUTED, Block, rows_of
 from toh_cli.tools.jobs import JobInfo
 from toh_cli.tools.task import SubagentInfo
 from toh_cli.tui.chat import Chat, SlashCommand

@@ -7,9 +7,8 @@ from rich.segment import Segment
 from toh_cli.core import events
 from toh_cli.core.commands import BTW, PLAN
 from toh_cli.core.text import one_line
-from toh_cli.render.history import AnswerBlock
-from toh_cli.render.rows import Row
-from toh_cli.render.styles import MUTED, STRONG
+from toh_cli.render.markdown import AnswerBlock
+from toh_cli.render.rows import MUTED, STRONG, Row
 from toh_cli.tui.chat import Chat, SlashCommand
 from toh_cli.tui.commands.conversation import mode
 from toh_cli.tui.dialogs import Layout, Pager

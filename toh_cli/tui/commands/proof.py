@@ -3,7 +3,7 @@
 from toh_cli.core.errors import TohError
 from toh_cli.core.options import MAX_ATTEMPTS
 from toh_cli.core.text import plural
-from toh_cli.render.attempts import reports
+from toh_cli.render.notices import reports
 from toh_cli.tui.chat import Chat, SlashCommand
 from toh_cli.tui.dialogs import Pager
 

@@ -4,7 +4,7 @@ import asyncio
 
 from toh_cli.config.settings import editing_settings
 from toh_cli.core.errors import TohError
-from toh_cli.render.history import blocks_of
+from toh_cli.render.feed import blocks_of
 from toh_cli.tui.chat import Chat, SlashCommand
 from toh_cli.tui.dialogs import Dialog, Field, Option, Pager, TextPrompt
 from toh_cli.tui.drafts import TAG

@@ -11,7 +11,7 @@ from toh_cli.core.messages import AssistantMessage, Message, UserMessage
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import one_line, plural
 from toh_cli.render.export import save_export
-from toh_cli.render.history import AnswerBlock
+from toh_cli.render.markdown import AnswerBlock
 from toh_cli.render.notices import NoticeBlock, PromptBlock
 from toh_cli.render.rows import Row, rows_of
 from toh_cli.sessions import store

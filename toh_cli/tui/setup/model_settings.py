@@ -11,8 +11,8 @@ from toh_cli.providers.model import Model
 from toh_cli.providers.model_registry import model_of
 from toh_cli.providers.provider import Provider, find_provider
 from toh_cli.providers.resolve import route_of
-from toh_cli.render.providers import guess_remark, price_in_words
-from toh_cli.render.styles import ACCENT, MUTED
+from toh_cli.render.rows import ACCENT, MUTED
+from toh_cli.render.setup import guess_remark, price_in_words
 from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Body, Option, confirmation
 from toh_cli.tui.drawing import TextBlock

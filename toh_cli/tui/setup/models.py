@@ -18,7 +18,8 @@ from toh_cli.manage.setup import select_model
 from toh_cli.providers.model_registry import default_model_of, model_of
 from toh_cli.providers.provider import Provider, find_provider
 from toh_cli.render.formatting import format_tokens
-from toh_cli.render.providers import (
+from toh_cli.render.rows import MUTED, Row, Spans, dotted
+from toh_cli.render.setup import (
     BADGES,
     changes_text,
     context_window_text,
@@ -26,8 +27,6 @@ from toh_cli.render.providers import (
     price_in_words,
     price_text,
 )
-from toh_cli.render.rows import Row, Spans, dotted
-from toh_cli.render.styles import MUTED
 from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Body, Layout, Option
 from toh_cli.tui.drawing import BLANK, TextBlock, line, phrase, rule

@@ -32,9 +32,8 @@ from toh_cli.manage.providers import (
 )
 from toh_cli.manage.smoke_test import SmokeResult, smoke_test
 from toh_cli.providers.provider import find_provider
-from toh_cli.render.providers import MARKS, milliseconds, smoke_verdict
-from toh_cli.render.rows import Block, Row, literal, wrap
-from toh_cli.render.styles import MUTED
+from toh_cli.render.rows import MUTED, Block, Row, literal, wrap
+from toh_cli.render.setup import MARKS, milliseconds, smoke_verdict
 from toh_cli.tui.chat import Chat, preflight_error
 from toh_cli.tui.dialogs import Body, Option, Pager, confirmation
 from toh_cli.tui.drawing import TextBlock

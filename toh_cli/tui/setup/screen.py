@@ -15,8 +15,21 @@ from toh_cli.manage.models import Note
 from toh_cli.manage.setup import Answer
 from toh_cli.providers.accounts.oauth import AuthPrompt
 from toh_cli.providers.provider import Provider
-from toh_cli.render.rows import MARGIN, Block, Row, Spans, literal, rows_of, wrap
-from toh_cli.render.styles import ACCENT, BAD, GOOD, MUTED, STRONG, WARNING
+from toh_cli.render.rows import (
+    ACCENT,
+    BAD,
+    GOOD,
+    MARGIN,
+    MUTED,
+    STRONG,
+    WARNING,
+    Block,
+    Row,
+    Spans,
+    literal,
+    rows_of,
+    wrap,
+)
 from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Body, Dialog, Excerpt, Field, Layout, Menu, MenuItem, Option, TextPrompt
 from toh_cli.tui.drawing import BLANK, TextBlock, phrase

@@ -16,8 +16,8 @@ from toh_cli.manage.overview import ProviderInfo, list_providers, usable_provide
 from toh_cli.manage.providers import draft_provider, suggested_name
 from toh_cli.providers.presets import FIRST_RUN, PRESETS, VENDOR_ALIASES
 from toh_cli.providers.resolve import choose_model
-from toh_cli.render.providers import planned_key
-from toh_cli.render.styles import BAD, GOOD, MUTED, WARNING
+from toh_cli.render.rows import BAD, GOOD, MUTED, WARNING
+from toh_cli.render.setup import planned_key
 from toh_cli.tui.chat import Chat, preflight_error
 from toh_cli.tui.dialogs import Body, Option, Pager, confirmation
 from toh_cli.tui.drawing import Listing, TextBlock

@@ -19,11 +19,9 @@ from textual.widget import Widget
 
 from toh_cli.core.events import Event, TurnResult
 from toh_cli.core.messages import Message, UserMessage
-from toh_cli.render.feed import Feed, FrameThrottle
-from toh_cli.render.history import blocks_of
+from toh_cli.render.feed import Feed, FrameThrottle, blocks_of
 from toh_cli.render.notices import ImageBlock, NoticeBlock, user_blocks
-from toh_cli.render.rows import Block, Highlights, Row
-from toh_cli.render.styles import CURRENT_MATCH, MATCH
+from toh_cli.render.rows import CURRENT_MATCH, MATCH, Block, Highlights, Row
 from toh_cli.sessions.session import Summary
 from toh_cli.tui.painter import Painter
 from toh_cli.tui.transcript.document import (

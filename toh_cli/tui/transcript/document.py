@@ -11,10 +11,9 @@ from msgspec.structs import replace
 from textual.selection import Selection
 
 from toh_cli.render.feed import FeedUpdate
-from toh_cli.render.fold import Fold, is_foldable
-from toh_cli.render.history import AnswerBlock
+from toh_cli.render.markdown import AnswerBlock
 from toh_cli.render.markdown.blocks import Code, Paragraph
-from toh_cli.render.notices import PromptBlock
+from toh_cli.render.notices import Fold, PromptBlock, is_foldable
 from toh_cli.render.rows import INDENT, Block, Row, text_of
 
 # Keys are this far apart, so that a stored answer can be split into its blocks without renumbering.
