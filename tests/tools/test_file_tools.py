@@ -6,7 +6,7 @@ import pytest
 from support.tools import TOOL_KEY, make_files
 
 from toh_cli.core.events import ApprovalResponse
-from toh_cli.tools.mentions import find_mentions
+from toh_cli.tools.attachments import find_mentions
 
 
 def patch(body):

@@ -268,7 +268,7 @@ class BaseAgent:
             elif self._builder.mcp:
                 check_images(parts := await self._builder.mcp.expand_prompt(parts), route)
             if self._builder.attempts:
-                from toh_cli.agent.attempts.race import Race
+                from toh_cli.agent.attempts import Race
 
                 self._route = await Race(self._builder, turn).run(self._message(parts), route)
             else:

@@ -116,7 +116,7 @@ class Invocation(Struct, frozen=True):
         """The files that the body mentions. Those in the arguments are attached as in any prompt."""
         if "@" not in text:
             return []
-        from toh_cli.tools.mentions import find_mentions
+        from toh_cli.tools.attachments import find_mentions
 
         command, root = self.command, turn.cwd
         folders = (command.path.parent, command.project(root), root)

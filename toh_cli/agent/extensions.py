@@ -115,7 +115,7 @@ class NestedInstructions(Hooks):
         for path in (Path(name) for name in told if name not in turn.sections):
             self._add(turn, (each for each in self._extensions.instructions.along(path) if each.path == path))
         if "@" in prompt.text:
-            from toh_cli.tools.mentions import find_mentions
+            from toh_cli.tools.attachments import find_mentions
 
             self._reach(turn, (each.path for each in find_mentions(prompt.text, turn.cwd) if each.path))
 

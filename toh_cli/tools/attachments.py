@@ -1,21 +1,23 @@
-"""Files, folders and piped bytes as parts of a user's message."""
+"""Files, folders and piped bytes as parts of a user's message, given as such or mentioned with `@`."""
 
 from __future__ import annotations
 
 import asyncio
 import os
+import re
 import stat
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from toh_cli.config.project import deny_rules
 from toh_cli.core.errors import Command, Hint, TohError
 from toh_cli.core.messages import NOT_ATTACHED, NOT_UTF8, Image, Note, Text, UserPart
-from toh_cli.core.paths import real_path
-from toh_cli.core.text import one_line, plural
+from toh_cli.core.paths import real_path, typed_path
+from toh_cli.core.text import one_line, one_typo_apart, plural
 from toh_cli.images import IMAGE_SUFFIXES, MAX_SOURCE_BYTES, MIB
 from toh_cli.images.store import looks_like_image, store_image
 from toh_cli.providers.route import Route
@@ -23,8 +25,22 @@ from toh_cli.tools.permissions.deny import DenyRules
 from toh_cli.tools.permissions.paths import PathPolicy
 from toh_cli.tools.permissions.rules import parse_rule
 
-if TYPE_CHECKING:
-    from toh_cli.tools.mentions import Mention
+CLOSING_PUNCTUATION = ".,;:!?)]}>\"'）」"
+
+# The `@` follows no ASCII word, which rules out mail addresses but not Chinese, written without spaces.
+_MENTION = r"""(?x) (?<![A-Za-z0-9_@/\\.`]) @ (?:
+    (?: "([^"\n]+)" | '([^'\n]+)' ) ([:\#][L\d-]+)?
+    | ((?: \\[ ] | [\u00a0\u202f] | [^\s，。；：！？、] )+)
+)"""
+_LINES = r"(.+?)(?::|#L?)(\d{1,9})(?:-L?(\d{1,9})|:\d+)?"  # Also a link's #L10-L20, and a compiler's 10:5.
+_MAX_NAME_LENGTH = 4096
+_PLAIN_NAME = r"[\w ~./+-]*\w[\w ~./+-]*"
+# Only these endings tell a file from `@functools.cache` or `@example.com`.
+_FILE_ENDING = (
+    r"(?i)\.(py[iw]?|ipynb|[cm]?[jt]sx?|vue|svelte|go|rs|rb|php|java|kts?|scala|swift|cs|[ch](pp)?|cc|lua|dart"
+    r"|exs?|zig|sh|sql|tf|proto|html?|s?css|mdx?|rst|txt|log|[ct]sv|json[cl]?|ya?ml|toml|ini|cfg|conf|xml|lock"
+    r"|diff|pdf|png|jpe?g|gif|webp|svg)$"
+)
 
 MAX_TEXT_BYTES = 8 * MIB  # About two million tokens, which no context window holds.
 MAX_IMAGES_PER_MESSAGE = 20
@@ -33,6 +49,56 @@ _PDF = b"%PDF-"
 _NAME_WIDTH = 300
 _MAX_FOLDER_ENTRIES = 500
 _MAX_UNREADABLE = 0.3  # A file with a larger share of invalid bytes is not UTF-8 text at all.
+
+
+class Mention(NamedTuple):
+    name: str  # As it was typed.
+    path: Path | None  # None if there is nothing of that name.
+    lines: tuple[int, int] | None = None  # The first and the last, from 1.
+
+
+def find_mentions(text: str, root: Path) -> list[Mention]:
+    """Each once. A word that names nothing counts only if it looks like a path, and is not in code."""
+    found: dict[object, Mention] = {}
+    for match in re.finditer(_MENTION, text):
+        word = match[4].replace("\\ ", " ") if match[4] else (match[1] or match[2]) + (match[3] or "")
+        if len(word) > _MAX_NAME_LENGTH:
+            continue
+        # A no-break space can be in a name, or after it.
+        starts = [word, *(word[: space.start()] for space in [*re.finditer("[\u00a0\u202f]", word)][::-1])]
+        names = dict.fromkeys(name for each in starts for name in (each, each.rstrip(CLOSING_PUNCTUATION)))
+        if mention := next(filter(None, (_existing(name, root) for name in names)), None):
+            found.setdefault((mention.path, mention.lines), mention)
+        elif _looks_like_path(name := [*names][-1], root) and not text.count("```", 0, match.start()) % 2:
+            found[name] = Mention(name, None)
+    return [*found.values()]
+
+
+def _existing(name: str, root: Path) -> Mention | None:
+    path = typed_path(name, root)
+    # Unlike the methods of `Path`, these take a name of any length. `@/` and `@...` name no folder.
+    if os.path.isfile(path) or (os.path.isdir(path) and re.search(r"\w|\./", name)):
+        return Mention(name, path)
+    if (part := re.fullmatch(_LINES, name)) and os.path.isfile(path := typed_path(part[1], root)):
+        return Mention(name, path, (int(part[2]), int(part[3] or part[2])))
+    return None
+
+
+def _looks_like_path(name: str, root: Path) -> bool:
+    """Unlike a decorator, a person's handle, or a package such as `@types/node`."""
+    name = part[1] if (part := re.fullmatch(_LINES, name)) else name
+    first, slash, _ = name.partition("/")
+    is_in_folder = first and slash and os.path.isdir(typed_path(f"{first}/", root))
+    is_path = is_in_folder or name.endswith("/") or re.search(_FILE_ENDING, name)
+    return bool(re.fullmatch(_PLAIN_NAME, name) and (is_path or _is_near_a_name(name.lower(), root)))
+
+
+def _is_near_a_name(typed: str, root: Path) -> bool:
+    """Whether it is a slip for a name in `root`, or lacks only its ending. Short words are all near."""
+    with suppress(OSError):
+        names = map(str.lower, os.listdir(root) if len(typed) > 3 else ())
+        return any(one_typo_apart(typed, name) or name.startswith(f"{typed}.") for name in names)
+    return False
 
 
 async def attach_file(path: Path, label: str) -> UserPart:
@@ -102,7 +168,6 @@ async def attach_files(
     ]
     if "@" not in text:
         return parts
-    from toh_cli.tools.mentions import find_mentions
 
     policy, seen = PathPolicy(root), set[object]((path, None) for path in named)
     denying_rule = _denying_rule(root, deny)
@@ -160,7 +225,7 @@ def _read_lines(path: Path, first: int, last: int) -> bytes:
 
 
 def _folder_listing(folder: Path, name: str, is_denied: Callable[[Path], object]) -> Note:
-    from toh_cli.tools.listings import folder_entries
+    from toh_cli.tools.read import folder_entries
 
     entries = folder_entries(real_path(folder), is_denied)
     label = f"{name} (folder, {plural(len(entries), 'name')})"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import codecs
-import hashlib
 import os
 import stat
 import threading
@@ -22,30 +21,13 @@ from toh_cli.core.events import ApprovalKind
 from toh_cli.core.messages import FileChange, ToolResult
 from toh_cli.core.paths import as_on_disk, real_path
 from toh_cli.core.storage import write_atomically
-from toh_cli.tools.read import HEAD_SIZE, MAX_EDIT_BYTES, open_regular, require_text
+from toh_cli.tools.read import HEAD_SIZE, digest, read_whole, require_text
 from toh_cli.tools.tool import Arguments, Tool, ToolContext
 
 if TYPE_CHECKING:
     from toh_cli.tools.masking import ResultRedactor
 
 _save_lock = threading.Lock()  # Subagents run side by side, and may change the same file.
-
-
-def read_whole(path: Path) -> bytes | None:
-    """The content of a file that is to be changed; None if there is no file yet."""
-    try:
-        file = open_regular(path)
-    except FileNotFoundError:
-        return None
-    with file:
-        if os.fstat(file.fileno()).st_size > MAX_EDIT_BYTES:
-            limit = f"{MAX_EDIT_BYTES >> 20} MiB"
-            raise ToolError(f"{path} is over {limit}.", "Change it with a command such as sed.")
-        return file.read()
-
-
-def digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
 
 
 class TextFile(Struct, frozen=True):
@@ -162,7 +144,7 @@ def _plan(edit: FileEdit, source: Path, target: Path, plans: dict[Path, _Plan], 
             plans[path] = _Plan(name, data, data, is_known)
     plan = plans[source]
     if plan.after is None and not edit.is_whole:
-        from toh_cli.tools.listings import suggest_paths
+        from toh_cli.tools.read import suggest_paths
 
         similar = suggest_paths(source, context)
         raise ToolError(f"{edit.path} does not exist.{similar}", "" if similar else "Create it with write.")

@@ -1,21 +1,25 @@
-"""The `read` tool, and opening a text file safely."""
+"""The `read` tool: a page of a text file, an image, a folder's entries or a notebook's cells."""
 
 import asyncio
 import codecs
 import hashlib
 import io
+import json
 import os
+import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated, Any, BinaryIO
 
+import msgspec
 from msgspec import Meta, Struct
 
 from toh_cli.core.errors import ToolError
 from toh_cli.core.events import Notice
 from toh_cli.core.messages import Json, ToolResult
-from toh_cli.core.text import plural
+from toh_cli.core.text import plural, well_formed
 from toh_cli.images import MAX_SOURCE_BYTES
 from toh_cli.images.store import looks_like_image, store_image
 from toh_cli.tools.output import Redacts, clip_line
@@ -30,6 +34,12 @@ _LINE_BYTES = 32 * 1024  # Read of one line: enough to mask a secret that stradd
 _BATCH_BYTES = 64 * 1024
 _CHUNK = 2**20
 _NOTE_ROOM = 400
+
+_MAX_SUGGESTIONS = 3
+_MAX_COMPARED_NAMES = 5000
+_MAX_OUTPUT_LINES = 20  # Of one output of a cell.
+
+_Lines = str | list[str]
 
 
 class ReadArguments(Struct):
@@ -110,7 +120,6 @@ class ReadTool(Tool[ReadArguments]):
 
 def _listing(path: Path, context: ToolContext) -> BinaryIO | None:
     """The text to page through for a folder or a notebook. None for any other file."""
-    from toh_cli.tools.listings import folder_entries, missing_path, notebook_lines
 
     if not path.exists():
         raise missing_path(path, context)
@@ -142,6 +151,23 @@ def open_regular(path: Path) -> BinaryIO:
         raise ToolError(f"{path} is a pipe, socket or device, not a file.")
     # The path was resolved and judged already, so a link or a pipe in its place has been put there since.
     return open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb")
+
+
+def read_whole(path: Path) -> bytes | None:
+    """The content of a file that is to be changed; None if there is no file yet."""
+    try:
+        file = open_regular(path)
+    except FileNotFoundError:
+        return None
+    with file:
+        if os.fstat(file.fileno()).st_size > MAX_EDIT_BYTES:
+            limit = f"{MAX_EDIT_BYTES >> 20} MiB"
+            raise ToolError(f"{path} is over {limit}.", "Change it with a command such as sed.")
+        return file.read()
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def require_text(head: bytes, path: Path) -> None:
@@ -221,3 +247,95 @@ def skip_lines(file: BinaryIO, count: int) -> None:
             file.seek(-len(chunk.split(b"\n", count)[-1]), os.SEEK_CUR)
             return
         count -= breaks
+
+
+def folder_entries(folder: Path, is_denied: Callable[[Path], object]) -> list[str]:
+    """A folder's name ends in a slash. What a rule denies is left out."""
+    paths = (folder / name for name in sorted(os.listdir(folder)))
+    return [
+        well_formed(path.name).replace("\n", "\\n") + "/" * os.path.isdir(path)
+        for path in paths
+        if not is_denied(path)
+    ]
+
+
+def missing_path(path: Path, context: ToolContext) -> ToolError:
+    return ToolError(
+        f"No such file or folder: {context.workspace.label(path)}.{suggest_paths(path, context)}"
+    )
+
+
+def suggest_paths(missing: Path, context: ToolContext) -> str:
+    """A sentence that names the likeliest paths in the workspace, if there are any."""
+    from difflib import get_close_matches
+
+    policy = context.permissions.policy
+    folder = next(parent for parent in missing.parents if os.path.isdir(parent))
+    wrong, *rest = missing.relative_to(folder).parts
+    near: list[Path] = []
+    with suppress(OSError):
+        names = {name.lower(): name for name in os.listdir(folder)[:_MAX_COMPARED_NAMES]}
+        alike = get_close_matches(wrong.lower(), names, cutoff=0.75)
+        alike += sorted(name for name in names if Path(name).stem == Path(wrong).stem.lower())
+        near = [folder.joinpath(names[name], *rest) for name in alike]
+    ending = f"/{missing.name.lower()}"
+    for top in policy.tops:
+        elsewhere = (
+            name for name in context.workspace.tree(top).paths() if f"/{name.lower()}".endswith(ending)
+        )
+        near += (top / name for name in sorted(elsewhere, key=len)[:_MAX_SUGGESTIONS])
+    labels = [
+        context.workspace.label(path)
+        for path in dict.fromkeys(near)
+        if policy.is_in_workspace(path)
+        and os.path.exists(path)
+        and not context.permissions.denies_reading(path)
+    ]
+    return f" Did you mean {' or '.join(labels[:_MAX_SUGGESTIONS])}?" if labels else ""
+
+
+class _Output(Struct):
+    text: _Lines = ""
+    data: dict[str, Any] = {}
+    ename: str = ""
+    evalue: str = ""
+
+
+class _Cell(Struct):
+    cell_type: str
+    source: _Lines = ""
+    outputs: list[_Output] = []
+
+
+class _Notebook(Struct):
+    cells: list[_Cell]
+
+
+def notebook_lines(data: bytes, context: ToolContext) -> list[str] | None:
+    """None if it is no notebook, or has no cells, and so is better shown as text."""
+    try:  # A plot's data can hold NaN, which only Python's own parser takes.
+        cells = msgspec.convert(json.loads(data), _Notebook).cells
+    except (ValueError, RecursionError):
+        return None
+    lines = []
+    for number, cell in enumerate(cells, 1):
+        lines += [f"[Cell {number}: {cell.cell_type}]", *_joined(cell.source).splitlines()]
+        for output in cell.outputs:
+            lines += _output_lines(output, context)
+    return list(map(well_formed, lines)) or None
+
+
+def _output_lines(output: _Output, context: ToolContext) -> Iterator[str]:
+    omitted = ", ".join(kind for kind in output.data if kind != "text/plain")
+    yield f"[Output; {omitted} not shown]" if omitted else "[Output]"
+    text = _joined(output.text or output.data.get("text/plain", ""))
+    text = f"{output.ename}: {output.evalue}" if output.ename else re.sub(r"\x1b\[[\d;]*m", "", text)
+    lines = context.redactor.redact(text).splitlines()  # Before the cut, which could split a secret.
+    if (excess := len(lines) - _MAX_OUTPUT_LINES) > 1:
+        half = _MAX_OUTPUT_LINES // 2
+        lines[half:-half] = [f"[{excess} lines left out]"]
+    yield from lines
+
+
+def _joined(lines: object) -> str:
+    return "".join(map(str, lines)) if isinstance(lines, list) else str(lines)

@@ -9,12 +9,15 @@ from pathlib import Path, PurePosixPath
 
 from toh_cli.core.errors import ToolError
 from toh_cli.core.git import git_environment, is_large_repository
+from toh_cli.core.ignore import RuleFile, read_rules, verdict
 from toh_cli.core.messages import Json, as_text
 from toh_cli.core.paths import as_typed, real_path, repository_root
 from toh_cli.core.programs import find_program
 from toh_cli.tools.globs import has_wildcard, search_glob_matches
-from toh_cli.tools.ignore import USUALLY_IGNORED, is_ignored
 from toh_cli.tools.tool import Arguments, Tool, ToolContext
+
+USUALLY_IGNORED = ("node_modules", ".venv")
+_IGNORE_FILES = (".git/info/exclude", ".gitignore")
 
 # Only git's ignore rules count, since only git can say which tracked files they hide.
 _RIPGREP = ("rg", "--no-config", "--no-messages", "--hidden", "--no-ignore-dot", "--glob=!.git", "--null")
@@ -29,6 +32,25 @@ _MAX_NAMED_FILES = 5
 _MAX_RECORD_BYTES = 16 * 1024
 _CHUNK = 64 * 1024
 _MAX_FILES = 500_000
+
+
+def is_ignored(folder: Path, top: Path | None = None) -> bool:
+    """By the rules from `top` down, which is by default the top of its repository."""
+    top = top or repository_root(folder) or Path(folder.anchor)
+    rules = _rules_in(top)
+    for name in folder.relative_to(top).parts:
+        top /= name
+        if verdict(f"{top}/", rules, default=name in USUALLY_IGNORED):
+            return True
+        own = _rules_in(top)
+        if [each.lines for each in own] == [["*"]]:  # Virtual environments and caches ignore themselves.
+            return True
+        rules += own
+    return False
+
+
+def _rules_in(folder: Path) -> list[RuleFile]:
+    return [rules for name in _IGNORE_FILES for rules in read_rules(folder / name, folder)]
 
 
 class Searcher:
@@ -181,7 +203,7 @@ async def require_place(given: str, context: ToolContext, *, may_be_file: bool =
         return path
     if os.path.exists(path):
         raise ToolError(f"{given} is not a folder.")
-    from toh_cli.tools.listings import missing_path
+    from toh_cli.tools.read import missing_path
 
     raise await asyncio.to_thread(missing_path, path, context)
 

@@ -6,10 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from toh_cli.core.errors import ToolError
-from toh_cli.tools.file_tool import digest
 from toh_cli.tools.permissions.expansion import expand_word, with_folders
 from toh_cli.tools.permissions.shell_scan import scan_commands
-from toh_cli.tools.read import open_regular
+from toh_cli.tools.read import digest, open_regular
 from toh_cli.tools.tool import MAX_OUTPUT_BYTES, ToolContext
 
 _PRINTERS = ("cat", "nl", "head", "tail", "sed")

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from toh_cli.agent.attempts.protocol import Copy
+from toh_cli.agent.attempts.attempt import Copy
 from toh_cli.core.file_tree import CACHE_FOLDERS, is_bulky
 from toh_cli.core.paths import relocated
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from toh_cli.agent.attempts.protocol import STOP_SECONDS, Copy
+from toh_cli.agent.attempts.attempt import STOP_SECONDS, Copy
 from toh_cli.agent.check import drop_bytecode
 from toh_cli.core.errors import TohError
 from toh_cli.core.file_tree import is_bulky

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from toh_cli.agent.agent import Agent
 from toh_cli.agent.attempts import copies
-from toh_cli.agent.attempts.protocol import (
+from toh_cli.agent.attempts.attempt import (
     SIZE_BYTES,
     STOP_SECONDS,
     Callback,

@@ -17,7 +17,7 @@ from toh_cli.core.errors import ToolError
 from toh_cli.core.events import Notice
 from toh_cli.core.messages import Json
 from toh_cli.core.text import one_line, sentence
-from toh_cli.tools.file_tool import digest, read_whole
+from toh_cli.tools.read import digest, read_whole
 from toh_cli.tools.tool import ToolContext
 
 _CLOSING_SECONDS = 2.0  # For hooks in the background to end in, when the agent closes.

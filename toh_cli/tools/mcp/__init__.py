@@ -19,8 +19,8 @@ from toh_cli.core.events import Emit, Notice
 from toh_cli.core.messages import UserPart
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import one_line, plural
-from toh_cli.tools.mcp import lookup, prompts
-from toh_cli.tools.mcp.remote_tool import qualified_name, remote_tools
+from toh_cli.tools.mcp import prompts
+from toh_cli.tools.mcp.tools import offer_tools, qualified_name, remote_tools
 from toh_cli.tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class McpServers:
         """The tools whose names `keep` accepts, and what the system prompt says of their servers."""
         connections = [*self._connections.values()]
         kept = [tool for tool in remote_tools(connections) if keep(tool.name)]
-        tools, sections = lookup.offer(kept)
+        tools, sections = offer_tools(kept)
         for each in connections:
             is_usable = not each.catalog.tools or any(tool.connection is each for tool in kept)
             if is_usable and (text := self._redactor.redact(each.catalog.instructions)):

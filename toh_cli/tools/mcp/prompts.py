@@ -11,8 +11,7 @@ from toh_cli.core.errors import TohError, ToolError, suggest
 from toh_cli.core.messages import Text, UserPart
 from toh_cli.core.text import one_line
 from toh_cli.images.store import store_image
-from toh_cli.tools.attachments import attach_bytes
-from toh_cli.tools.mentions import CLOSING_PUNCTUATION
+from toh_cli.tools.attachments import CLOSING_PUNCTUATION, attach_bytes
 
 if TYPE_CHECKING:
     from mcp import Client, types
@@ -23,13 +22,13 @@ T = TypeVar("T")
 
 _WORD = r"""(?:[\w.-]+=)?(?:"[^"]*"|'[^']*')(?!\S)|\S+"""
 _MENTION = r"(?<![A-Za-z0-9_@/\\.`])@{}:([^\s，。；！？、]+)"
-_WIDTH = 300
+_LINE_WIDTH = 300
 SEE_SERVERS = suggest("{} shows what each server offers.", "toh mcp list --check", "/mcp")
 
 
 def argument_hint(prompt: types.Prompt) -> str:
     hints = (f"<{each.name}>" if each.required else f"[{each.name}]" for each in prompt.arguments or ())
-    return one_line(" ".join(hints), _WIDTH)
+    return one_line(" ".join(hints), _LINE_WIDTH)
 
 
 async def prompt_parts(connection: Connection, prompt: types.Prompt, typed: str) -> list[UserPart]:
@@ -70,7 +69,7 @@ async def resource_parts(connection: Connection, uri: str) -> list[UserPart]:
     failure = f"Cannot attach {connection.name}:{uri}."
     result = await _ask(connection, lambda client: client.read_resource(uri), failure)
     if not result.contents:
-        raise TohError("USAGE", one_line(f"{failure} It is empty.", _WIDTH), SEE_SERVERS)
+        raise TohError("USAGE", one_line(f"{failure} It is empty.", _LINE_WIDTH), SEE_SERVERS)
     return [await _attach(connection, contents) for contents in result.contents]
 
 
@@ -99,7 +98,7 @@ def _arguments(prompt: types.Prompt, typed: str) -> dict[str, str]:
 
 
 def _wrong_arguments(prompt: types.Prompt, problem: str) -> TohError:
-    message = one_line(f"The prompt {prompt.name} {problem}.", _WIDTH)
+    message = one_line(f"The prompt {prompt.name} {problem}.", _LINE_WIDTH)
     return TohError("USAGE", message, f"It takes {argument_hint(prompt)}.")
 
 
@@ -111,7 +110,7 @@ async def _ask(connection: Connection, send: Callable[[Client], Awaitable[T]], f
     try:
         return await connection.request(send)
     except ToolError as error:
-        message = one_line(connection.redactor.redact(f"{failure} {error}"), 2 * _WIDTH)
+        message = one_line(connection.redactor.redact(f"{failure} {error}"), 2 * _LINE_WIDTH)
         raise TohError("USAGE", message, SEE_SERVERS) from error
 
 
@@ -119,7 +118,7 @@ async def _attach(
     connection: Connection, contents: types.TextResourceContents | types.BlobResourceContents
 ) -> UserPart:
     data = contents.text.encode() if hasattr(contents, "text") else _decode(contents.blob)
-    return await attach_bytes(data, one_line(f"{connection.name}:{contents.uri}", _WIDTH))
+    return await attach_bytes(data, one_line(f"{connection.name}:{contents.uri}", _LINE_WIDTH))
 
 
 def _decode(encoded: str) -> bytes:
