@@ -14,10 +14,9 @@ from unittest.mock import patch
 from figures import Row
 
 from toh_cli.core.file_tree import FileTree
-from toh_cli.sessions.checkpoints.attribution import TurnRecord
+from toh_cli.sessions.checkpoints import Header
 from toh_cli.sessions.checkpoints.history import describe
-from toh_cli.sessions.checkpoints.recorder import Recorder
-from toh_cli.sessions.checkpoints.records import Header
+from toh_cli.sessions.checkpoints.recorder import Recorder, TurnRecord
 from toh_cli.tools.permissions.paths import PathPolicy
 
 RUNS = 9

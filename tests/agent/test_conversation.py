@@ -11,9 +11,8 @@ from support.waiting import spy_on, until
 
 from toh_cli.agent.loop import _CallRun
 from toh_cli.core.storage import locked
-from toh_cli.sessions.checkpoints.notes import read_undo_notes
-from toh_cli.sessions.checkpoints.store import store_of
-from toh_cli.sessions.store import new_session
+from toh_cli.sessions.checkpoints import store_of
+from toh_cli.sessions.store import new_session, read_undo_notes
 from toh_cli.tools.process import Watchdog
 
 FAILING_TESTS = calls(call("bash", command="exit 1"))

@@ -8,10 +8,8 @@ from itertools import count
 from pathlib import Path
 
 from toh_cli.core.file_tree import FileTree
-from toh_cli.sessions.checkpoints import history, undo
-from toh_cli.sessions.checkpoints.attribution import TurnRecord
-from toh_cli.sessions.checkpoints.recorder import Recorder
-from toh_cli.sessions.checkpoints.records import Header
+from toh_cli.sessions.checkpoints import Header, history, undo
+from toh_cli.sessions.checkpoints.recorder import Recorder, TurnRecord
 
 COMMIT = "git -c user.name=t -c user.email=t@example.com commit -qm message"
 
@@ -33,7 +31,7 @@ def contents(root):
 
 def stored_content(home):
     """Every file's content that the checkpoints hold."""
-    from toh_cli.sessions.checkpoints.store import Contents, read_checkpoints
+    from toh_cli.sessions.checkpoints import Contents, read_checkpoints
 
     held = Contents(each for store in home.glob("checkpoints/v2/*") for each in read_checkpoints(store))
     return set(map(held.get, held._sources))

@@ -32,8 +32,7 @@ from toh_cli.core.events import ApprovalRequest, ApprovalResponse, Emit, Notice,
 from toh_cli.core.messages import Image, Note, Text, UserMessage, UserPart
 from toh_cli.core.options import AgentMode, Options, check_options
 from toh_cli.core.paths import working_folder
-from toh_cli.core.presence import Presence
-from toh_cli.core.project import Project
+from toh_cli.core.project import Presence, Project
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import one_line, plural, well_formed
 from toh_cli.images.store import TemporaryImages

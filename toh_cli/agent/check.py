@@ -30,7 +30,7 @@ from toh_cli.core.messages import (
 from toh_cli.core.paths import real_path
 from toh_cli.core.text import one_line, plural
 from toh_cli.providers.route import Route
-from toh_cli.sessions.checkpoints.records import Change, Checkpoint, Uncovered, shown
+from toh_cli.sessions.checkpoints import Change, Checkpoint, Uncovered, shown
 from toh_cli.sessions.session import new_id
 from toh_cli.tools.bash import BashTool
 from toh_cli.tools.output import clip_line

@@ -22,9 +22,8 @@ from toh_cli.core.text import one_line, well_formed
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
 
-    from toh_cli.sessions.checkpoints.attribution import TurnRecord
-    from toh_cli.sessions.checkpoints.recorder import Recorder
-    from toh_cli.sessions.checkpoints.records import Checkpoint
+    from toh_cli.sessions.checkpoints import Checkpoint
+    from toh_cli.sessions.checkpoints.recorder import Recorder, TurnRecord
 
 T = TypeVar("T")
 
@@ -72,7 +71,7 @@ class Checkpointer(Hooks):
             state.timer = asyncio.get_running_loop().call_later(delay, self._prepare, state)
         if not turn.session.context:
             return None
-        from toh_cli.sessions.checkpoints.notes import read_undo_notes
+        from toh_cli.sessions.store import read_undo_notes
 
         state.undo_notes = len(notes := read_undo_notes(turn.cwd, turn.session.id))
         return UserMessage((*map(Note, notes), *prompt.content))
@@ -126,7 +125,7 @@ class Checkpointer(Hooks):
         if state.has_failed:
             turn.changes = tuple((state.edits | {change.path: change for change in turn.changes}).values())
         if state.undo_notes and turn.is_prompt_stored:
-            from toh_cli.sessions.checkpoints.notes import update_undo_notes
+            from toh_cli.sessions.store import update_undo_notes
 
             await asyncio.to_thread(update_undo_notes, turn.cwd, turn.session.id, drop=state.undo_notes)
 
@@ -137,7 +136,7 @@ class Checkpointer(Hooks):
 
     async def so_far(self, turn: TurnContext) -> Checkpoint | None:
         """What the running turn's finished calls have changed."""
-        from toh_cli.sessions.checkpoints.store import read_checkpoint
+        from toh_cli.sessions.checkpoints import read_checkpoint
 
         writer = record.writer if (record := self._state_of(turn).record) else None
         return await asyncio.to_thread(read_checkpoint, writer.file) if writer else None
@@ -211,9 +210,8 @@ class Checkpointer(Hooks):
             raise TohError("STORAGE", message, "Start toh again where it is now.")
 
     def _open(self, state: _TurnState) -> tuple[Recorder, TurnRecord]:
-        from toh_cli.sessions.checkpoints.attribution import TurnRecord
-        from toh_cli.sessions.checkpoints.recorder import Recorder
-        from toh_cli.sessions.checkpoints.records import Header
+        from toh_cli.sessions.checkpoints import Header
+        from toh_cli.sessions.checkpoints.recorder import Recorder, TurnRecord
 
         turn, roots = state.turn, state.turn.permissions.policy.roots
         outermost = [root for root in dict.fromkeys(roots) if not any(up in roots for up in root.parents)]

@@ -22,7 +22,7 @@ from toh_cli.core.events import ApprovalRequest, ApprovalResponse, Event, TurnRe
 from toh_cli.core.messages import CHECK_CALL, ToolResult, UserPart
 from toh_cli.core.options import Options
 from toh_cli.core.paths import working_folder
-from toh_cli.core.presence import SHARED_FOLDER
+from toh_cli.core.project import SHARED_FOLDER
 from toh_cli.core.text import one_line, plural
 from toh_cli.providers.catalog import daily_reminder
 from toh_cli.render.formatting import (

@@ -1,18 +1,31 @@
 """The paths in a folder, and which of them have changed, without a walk of the folder for each question."""
 
+import glob
 import os
 import re
+import select
 import stat
+import struct
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Iterable
+import zlib
+from collections import Counter, deque
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from toh_cli.core import inotify, paths
+from toh_cli.core import paths
+
+MODIFY, ATTRIB, CLOSE_WRITE = 0x2, 0x4, 0x8
+MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x40, 0x80, 0x100, 0x200
+DELETE_SELF, UNMOUNT, OVERFLOW, IGNORED, IS_FOLDER = 0x400, 0x2000, 0x4000, 0x8000, 0x40000000
+RENAMING = MOVED_FROM | MOVED_TO | CREATE | DELETE
+CHANGING = RENAMING | MODIFY | ATTRIB | CLOSE_WRITE | DELETE_SELF
+_ONLY_FOLDERS, _DONT_FOLLOW, _SKIP_UNLINKED = 0x1000000, 0x2000000, 0x4000000
+_EVENT = struct.Struct("iIII")
 
 CACHE_FOLDERS = frozenset(("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"))
 CACHE_MARKER = "CACHEDIR.TAG"
@@ -26,6 +39,53 @@ _MAX_PATHS_ELSEWHERE = 200_000  # Such a folder may be a whole home.
 _CLOCK_TICK = 2 * 10**9  # Nanoseconds, on the coarsest file systems.
 # The kernel does not hear of what another machine, or a virtual machine's host, writes to these.
 _REMOTE_FILE_SYSTEMS = r"nfs4?|cifs|smb3|9p|fuse|fuse\.\S+|virtiofs|vboxsf|drvfs|ceph|afs|lustre|fakeowner"
+
+_MAX_WATCHES = 10_000
+_WATCHED = RENAMING | MODIFY
+_ARRIVING = CREATE | MOVED_TO
+_MAX_FOLDERS = 500
+
+
+class Inotify:
+    """The watcher libraries report from a thread, some time later. Here a read has every event so far."""
+
+    def __init__(self) -> None:
+        import ctypes
+
+        self._libc = ctypes.CDLL(None)
+        self._descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._descriptor < 0:
+            raise OSError("No inotify instance is left.")
+        self._poll = select.poll()
+        self._poll.register(self._descriptor, select.POLLIN)
+        self.max_watches = 4096
+        with suppress(OSError):  # The user's editor needs some too.
+            self.max_watches = int(Path("/proc/sys/fs/inotify/max_user_watches").read_text()) // 2
+
+    def watch(self, folder: str, kinds: int) -> int:
+        """Negative if it cannot be watched."""
+        mask = kinds | _ONLY_FOLDERS | _DONT_FOLLOW | _SKIP_UNLINKED
+        return int(self._libc.inotify_add_watch(self._descriptor, os.fsencode(folder), mask))
+
+    def unwatch(self, watch: int) -> None:
+        self._libc.inotify_rm_watch(self._descriptor, watch)
+
+    def has_events(self) -> bool:
+        return bool(self._poll.poll(0))
+
+    def events(self) -> Iterator[tuple[int, int, int, str]]:
+        """The watch, the kind, the number that pairs the halves of a move, and the name."""
+        with suppress(BlockingIOError):
+            data, offset = os.read(self._descriptor, 1 << 16), 0
+            if self.has_events():  # One read, so that a busy writer cannot keep this going.
+                data += os.read(self._descriptor, 1 << 23)
+            while offset < len(data):
+                watch, kind, move, length = _EVENT.unpack_from(data, offset)
+                offset += _EVENT.size + length
+                yield watch, kind, move, os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+
+    def close(self) -> None:
+        os.close(self._descriptor)
 
 
 def is_bulky(folder: os.PathLike[str]) -> bool:
@@ -60,7 +120,7 @@ class FileTree:
         self._may_watch = watch and sys.platform == "linux"
         self._lock = threading.Lock()
         self._is_walked = self._is_closed = False
-        self._inotify: inotify.Inotify | None = None
+        self._inotify: Inotify | None = None
         self._identity: tuple[int, int] | None = None
         self._names: dict[str, dict[str, bool]] = {}  # As `folders` gives them.
         self._skipped: set[str] = set()
@@ -148,7 +208,7 @@ class FileTree:
         if self._may_watch:
             with suppress(OSError, ImportError):
                 self._remote_mounts = _remote_mounts()
-                self._inotify = inotify.Inotify()
+                self._inotify = Inotify()
 
     def _read_events(self) -> dict[str, bool] | None:
         """None if some were lost."""
@@ -159,19 +219,19 @@ class FileTree:
         for watch, kind, move, name in self._inotify.events() if self._inotify else ():
             folder = self._folder_of.get(watch)
             # A root that was removed and made again can have the same inode, but has lost its watch.
-            if kind & (inotify.OVERFLOW | inotify.UNMOUNT) or (kind & inotify.DELETE_SELF and folder == ""):
+            if kind & (OVERFLOW | UNMOUNT) or (kind & DELETE_SELF and folder == ""):
                 is_whole = False
             if not name or folder is None:
                 continue
             path = _join(folder, name)
-            touched[path] = touched.get(path) or bool(kind & inotify.RENAMING)
-            if kind & inotify.MOVED_FROM:
+            touched[path] = touched.get(path) or bool(kind & RENAMING)
+            if kind & MOVED_FROM:
                 moves[move] = path if path in arrivals else ""
                 arrivals.discard(path)
-            elif kind & (inotify.MOVED_TO | inotify.DELETE):
+            elif kind & (MOVED_TO | DELETE):
                 lost |= arrivals & {path}
                 arrivals.discard(path)
-                if kind & inotify.MOVED_TO and moves.pop(move, path):
+                if kind & MOVED_TO and moves.pop(move, path):
                     arrivals.add(path)
         for path in lost.union(filter(None, moves.values())):
             self._note(path, self._lost_arrivals)
@@ -268,7 +328,7 @@ class FileTree:
             return False
         if f"{location}/".startswith(self._remote_mounts):
             return False
-        watch = self._inotify.watch(location, inotify.CHANGING)
+        watch = self._inotify.watch(location, CHANGING)
         if watch < 0 or watch in self._folder_of:  # A bind mount gives one folder two names.
             return False
         self._watch_of[folder], self._folder_of[watch] = watch, folder
@@ -297,3 +357,79 @@ def _remote_mounts() -> tuple[str, ...]:
     mounts = os.fsdecode(Path("/proc/self/mounts").read_bytes())
     found = re.findall(rf"(?m)^\S+ (\S+) (?:{_REMOTE_FILE_SYSTEMS}) ", mounts)
     return tuple(os.path.join(place.replace(r"\040", " "), "") for place in found)
+
+
+class Packages:
+    """Watches the folders inside as far as it can. Elsewhere it sees only which packages there are."""
+
+    def __init__(self) -> None:
+        self._inotify: Inotify | None = None
+        self._places: dict[int, tuple[str, str]] = {}  # For each watch: the folder of packages, and its own.
+        self._unwatched: deque[tuple[str, str]] = deque()
+        self._changes: Counter[str] = Counter()
+
+    @property
+    def is_watching(self) -> bool:
+        return not self._unwatched
+
+    def follow(self, folder: str) -> None:
+        """`watch_one` does the work, of which there is none if the folder is still being watched."""
+        if sys.platform == "linux":
+            with suppress(OSError, ImportError):
+                self._inotify = self._inotify or Inotify()
+                self._unwatched.append((folder, folder))
+
+    def watch_one(self) -> None:
+        """Breadth first, so that it is the deepest folders that the limit leaves out."""
+        top, folder = place = self._unwatched.popleft()
+        assert self._inotify
+        if len(self._places) >= min(_MAX_WATCHES, self._inotify.max_watches // 2):
+            self._unwatched.clear()
+        elif (watch := self._inotify.watch(folder, _WATCHED)) >= 0 and self._places.get(watch) != place:
+            self._places[watch] = place
+            with suppress(OSError), os.scandir(folder) as entries:
+                inside = (each for each in entries if each.is_dir(follow_symlinks=False))
+                self._unwatched += ((top, each.path) for each in inside if not _is_cache(each.name))
+
+    def has_events(self) -> bool:
+        return bool(self._inotify and self._inotify.has_events())
+
+    def catch_up(self, covered: Container[str]) -> None:
+        """A change to one of the `covered` paths does not count, nor does a temp file that came and went."""
+        touched: dict[str, tuple[str, int]] = {}  # With the first kind of event.
+        for watch, kind, _, name in self._inotify.events() if self._inotify else ():
+            if kind & IGNORED:
+                self._places.pop(watch, None)
+            elif watch in self._places and not _is_cache(name):
+                top, folder = self._places[watch]
+                touched.setdefault(path := f"{folder}/{name}", (top, kind))
+                if kind & IS_FOLDER and kind & _ARRIVING:
+                    self._unwatched.append((top, path))
+        for path, (top, kind) in touched.items():
+            if path not in covered and (not kind & _ARRIVING or os.path.lexists(path)):
+                self._changes[top] += 1
+
+    def stamp(self, folder: str) -> int:
+        """Differs once something in it has changed."""
+        places = [folder]
+        if os.path.exists(f"{folder}/pyvenv.cfg"):
+            places += glob.glob(f"{glob.escape(folder)}/lib/*/site-packages")
+        with suppress(OSError):
+            listings = (_listing_stamp(place, os.stat(place).st_mtime_ns) for place in places)
+            return hash((self._changes[folder], *listings))
+        return 0
+
+    def close(self) -> None:
+        if self._inotify:
+            self._inotify.close()
+
+
+def _is_cache(name: str) -> bool:
+    """Tools keep theirs among the packages, as `.vite` is. pnpm keeps the packages themselves in `.pnpm`."""
+    return name.startswith((".", "__pycache__")) and name != ".pnpm"
+
+
+@lru_cache(maxsize=_MAX_FOLDERS)
+def _listing_stamp(folder: str, _modified: int) -> int:
+    entries = (each for each in os.scandir(folder) if not _is_cache(each.name))
+    return sum(zlib.crc32(os.fsencode(each.name)) * each.inode() for each in entries)

@@ -1,7 +1,8 @@
-"""A project: what trust, saved rules and sessions belong to, whichever folder it is checked out in."""
+"""A project, which trust, saved rules and sessions belong to wherever it is checked out, and who is in it."""
 
 from __future__ import annotations
 
+import fcntl
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -11,11 +12,14 @@ from msgspec import Struct
 
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
-from toh_cli.core.storage import PRIVATE, Versioned, read_document, write_atomically
+from toh_cli.core.paths import cache_dir, name_for
+from toh_cli.core.storage import PRIVATE, Versioned, acquire_lock, read_document, write_atomically
 
 _VERSION = 1
 
 originals: dict[Path, Path] = {}  # By their copies, in the process of an attempt that works on those.
+
+SHARED_FOLDER = "Another toh is running in this folder, and may change the same files."
 
 
 class _Locations(Versioned):
@@ -76,3 +80,31 @@ def _known_locations(root: Path) -> list[Path]:
 def owning_folder(folder: Path) -> Path:
     """Whose settings and sessions count in `folder`: for a worktree that toh made, the main checkout's."""
     return Project.of(folder).main_folder if paths.is_within(folder, paths.worktrees_dir()) else folder
+
+
+class Presence:
+    """A shared lock on an empty file, which ends with the process however that ends."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = cache_dir() / f".{name_for(folder)}.lock"
+        self._descriptor: int | None = None
+
+    def announce(self) -> bool:
+        """Whether another agent has done so too. It never waits or fails."""
+        try:
+            if self._descriptor is None:
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+                self._descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, PRIVATE)
+            is_alone = acquire_lock(self._descriptor, 0)
+            fcntl.flock(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return not is_alone
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):
+                if acquire_lock(self._descriptor, 0):  # The last one out.
+                    self._file.unlink()
+            os.close(self._descriptor)
+            self._descriptor = None

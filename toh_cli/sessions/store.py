@@ -14,10 +14,17 @@ from toh_cli.core.errors import TohError, suggest
 from toh_cli.core.messages import AssistantMessage, UserMessage
 from toh_cli.core.options import Options
 from toh_cli.core.project import Project, owning_folder
-from toh_cli.core.storage import PRIVATE, STALE_LOCK_TIMEOUT, write_atomically
+from toh_cli.core.storage import PRIVATE, STALE_LOCK_TIMEOUT, locked, write_atomically
 from toh_cli.core.text import one_line, well_formed
-from toh_cli.sessions.branches import TurnTree
-from toh_cli.sessions.session import TITLE_WIDTH, Session, SessionHeader, SessionLog, UsageRecord, new_id
+from toh_cli.sessions.session import (
+    TITLE_WIDTH,
+    Session,
+    SessionHeader,
+    SessionLog,
+    TurnTree,
+    UsageRecord,
+    new_id,
+)
 
 _LOG = ".jsonl"
 _TITLE = ".title"  # Beside the log, so that a listing finds it at once.
@@ -219,3 +226,24 @@ def _search_log(info: SessionInfo, needle: str) -> SearchHit | None:
 def _excerpt(text: str, needle: str) -> str:
     position = text.casefold().find(needle)
     return one_line(text[max(0, position - _EXCERPT_LEAD) :], _EXCERPT_WIDTH) if position >= 0 else ""
+
+
+def read_undo_notes(root: Path, session_id: str) -> list[str]:
+    notes = b"".join(file.read_bytes() for file in _note_files(root, session_id) if file.exists())
+    return notes.decode().split("\0")[:-1]
+
+
+def update_undo_notes(root: Path, session_id: str, *, drop: int = 0, add: str = "") -> None:
+    """Forget the first `drop` notes, which the model has been given. It can wait for another toh."""
+    old_file, file = _note_files(root, session_id)
+    with locked(file.parent):
+        if notes := [*read_undo_notes(root, session_id)[drop:], *filter(None, [add])]:
+            write_atomically(file, "".join(f"{note}\0" for note in notes).encode(), PRIVATE)
+        else:
+            file.unlink(missing_ok=True)
+        old_file.unlink(missing_ok=True)
+
+
+def _note_files(root: Path, session_id: str) -> list[Path]:
+    stores = (paths.data_dir() / "checkpoints" / version / paths.name_for(root) for version in ("v1", "v2"))
+    return [store / "notes" / paths.name_for(session_id) for store in stores]

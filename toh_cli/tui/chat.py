@@ -19,7 +19,7 @@ from toh_cli.core.commands import AS_PROMPT, COMMAND_LINE
 from toh_cli.core.errors import Hint, TohError, login_command
 from toh_cli.core.events import TurnResult
 from toh_cli.core.messages import Image, Text, UserMessage, UserPart
-from toh_cli.core.presence import SHARED_FOLDER
+from toh_cli.core.project import SHARED_FOLDER
 from toh_cli.core.text import one_line, one_typo_apart
 from toh_cli.manage.overview import needs_key
 from toh_cli.providers.provider import find_provider

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 from support.checkpoints import Turns
 
-from toh_cli.sessions.checkpoints import baseline, secret_copies
+from toh_cli.sessions.checkpoints import baseline, scratch
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def other_toh():
 
 @pytest.fixture
 def quick_keeper(monkeypatch):
-    monkeypatch.setattr(secret_copies, "GRACE", 0)
+    monkeypatch.setattr(scratch, "GRACE", 0)
 
 
 @pytest.fixture

@@ -13,7 +13,8 @@ from support.program import needs
 from toh_cli.core.errors import TohError
 from toh_cli.core.file_tree import FileTree
 from toh_cli.core.ignore import IgnoreRules
-from toh_cli.sessions.checkpoints import baseline, history, recorder, store, undo
+from toh_cli.sessions import checkpoints
+from toh_cli.sessions.checkpoints import baseline, history, recorder, undo
 
 pytestmark = needs("git")
 
@@ -351,7 +352,7 @@ def test_a_git_that_a_turn_planted_in_the_workspace_is_not_run(turns, from_git, 
 
 def test_only_the_owner_can_enter_the_store(turns):
     turns.run("echo key > .env")
-    assert stat.S_IMODE(store.stores_folder().stat().st_mode) == 0o700
+    assert stat.S_IMODE(checkpoints.stores_folder().stat().st_mode) == 0o700
 
 
 def test_a_home_inside_the_workspace_is_left_out(turns, workspace, monkeypatch):
@@ -371,13 +372,13 @@ def test_only_what_changed_is_stored_and_an_unchanged_secret_is_never_on_disk(tu
 
 def test_a_turn_that_ends_where_it_began_is_not_kept(turns, workspace):
     assert turns.run("touch a", "rm a") == []
-    assert not list(store.store_of(workspace).iterdir())
+    assert not list(checkpoints.store_of(workspace).iterdir())
 
 
 def test_a_full_store_drops_old_turns_but_not_what_an_undo_replaced(turns, home, monkeypatch):
     turns.run("echo undone > b")
     turns.undo()
-    monkeypatch.setattr(store, "MAX_STORE_BYTES", 100)
+    monkeypatch.setattr(checkpoints, "MAX_STORE_BYTES", 100)
     turns.run("echo 1 > a")
     turns.run("echo 2 > a")
     turns.run("echo 3 > a")
@@ -386,10 +387,10 @@ def test_a_full_store_drops_old_turns_but_not_what_an_undo_replaced(turns, home,
 
 def test_checkpoints_and_unused_stores_expire(turns, workspace):
     turns.run("touch a")
-    unused = store.store_of(workspace.parent)
+    unused = checkpoints.store_of(workspace.parent)
     unused.mkdir()
-    for path in (unused, *store.store_of(workspace).iterdir()):
-        os.utime(path, (0, time.time() - store.KEPT_SECONDS - 60))
+    for path in (unused, *checkpoints.store_of(workspace).iterdir()):
+        os.utime(path, (0, time.time() - checkpoints.KEPT_SECONDS - 60))
     turns.run("touch b")
     assert not unused.exists()
     assert [each.files for each in history.list_checkpoints(workspace)] == [["b"]]
@@ -410,7 +411,7 @@ def test_deleting_a_session_deletes_the_copies_that_no_fork_shares(turns, worksp
 def test_damaged_content_is_never_written(turns, workspace):
     sh("echo 1 > a")
     turns.run("rm a")
-    [pack] = store.store_of(workspace).glob("*.pack")
+    [pack] = checkpoints.store_of(workspace).glob("*.pack")
     pack.write_bytes(pack.read_bytes()[:-3])
     with pytest.raises(TohError, match="conflict in a"):
         turns.undo()

@@ -14,9 +14,8 @@ from support.waiting import wait_for
 from toh_cli import Hooks
 from toh_cli.core.errors import TohError
 from toh_cli.core.events import Notice
-from toh_cli.sessions.checkpoints import history, undo
-from toh_cli.sessions.checkpoints.notes import read_undo_notes
-from toh_cli.sessions.checkpoints.store import store_of
+from toh_cli.sessions.checkpoints import history, store_of, undo
+from toh_cli.sessions.store import read_undo_notes
 
 pytestmark = needs("git")
 

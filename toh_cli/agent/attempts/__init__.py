@@ -26,7 +26,7 @@ from toh_cli.core.text import one_line, plural
 from toh_cli.images.store import temporary_folder
 from toh_cli.providers.auth import request_headers
 from toh_cli.providers.route import Route
-from toh_cli.sessions.checkpoints.records import shown
+from toh_cli.sessions.checkpoints import shown
 from toh_cli.sessions.session import (
     LogEntry,
     ModelSelection,

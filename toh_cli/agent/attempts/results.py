@@ -20,25 +20,23 @@ from toh_cli.core.file_tree import is_bulky
 from toh_cli.core.messages import CHECK_CALL
 from toh_cli.core.paths import attempts_dir, relocated
 from toh_cli.core.storage import acquire_lock
-from toh_cli.sessions.checkpoints import store
-from toh_cli.sessions.checkpoints.records import (
+from toh_cli.sessions import checkpoints
+from toh_cli.sessions.checkpoints import (
     Change,
     Checkpoint,
+    CheckpointWriter,
+    Contents,
     Finished,
     Header,
     Step,
-    folders_above,
-    shown,
-)
-from toh_cli.sessions.checkpoints.revert import Reversion
-from toh_cli.sessions.checkpoints.store import (
-    CheckpointWriter,
-    Contents,
     delete_checkpoint,
+    folders_above,
     new_name,
     read_checkpoint,
     read_checkpoints,
+    shown,
 )
+from toh_cli.sessions.checkpoints.revert import Reversion
 
 
 class AttemptWork:
@@ -84,7 +82,7 @@ class AttemptWork:
         )
         if reversion.changes:
             header = replace(turn.header, action="restore", prompt="a failed check's output, removed")
-            with closing(CheckpointWriter(store.store_of(self.root), new_name(), header)) as writer:
+            with closing(CheckpointWriter(checkpoints.store_of(self.root), new_name(), header)) as writer:
                 reversion.save(writer)
                 reversion.write()
 
@@ -168,7 +166,7 @@ class AttemptsFolder:
 def remove_abandoned() -> Iterator[str]:
     """What killed tohs have left. Yields what the user should know."""
     # An attempt's process would take changes back in its copy.
-    for path in () if store.private_stores else attempts_dir().glob("[!.]*"):
+    for path in () if checkpoints.private_stores else attempts_dir().glob("[!.]*"):
         with suppress(OSError, TohError):  # It is in use, or another toh was faster.
             folder = AttemptsFolder(path)
             with suppress(FileNotFoundError), folder.log.open("rb") as log:

@@ -39,7 +39,7 @@ from toh_cli.core.messages import Json, ToolResult, ToolSpec, Usage
 from toh_cli.core.paths import relocated
 from toh_cli.images.store import TemporaryImages
 from toh_cli.providers.route import Route
-from toh_cli.sessions.checkpoints import store
+from toh_cli.sessions import checkpoints
 from toh_cli.sessions.session import LogEntry, Session
 from toh_cli.tools.tool import Tool, ToolContext
 
@@ -85,7 +85,7 @@ def _run_attempt(descriptor: int) -> NoReturn:
             copies.make_separate_copies(job.copies)
             _move_job(job)
         os.chdir(job.roots[0])
-        store.private_stores = job.checkpoints
+        checkpoints.private_stores = job.checkpoints
         asyncio.run(_AttemptAgent(job, channel, is_mounted=is_mounted).work())
     except Exception as error:
         channel.send(Finished(TurnResult(), Error.of(explain(error))))

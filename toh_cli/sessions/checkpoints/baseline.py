@@ -23,16 +23,14 @@ from toh_cli.core.file_tree import (
     CACHE_MARKER,
     VERSION_CONTROL_FOLDERS,
     FileTree,
+    Packages,
     is_recent,
 )
 from toh_cli.core.ignore import IgnoreRules
 from toh_cli.core.paths import stamp_of
-from toh_cli.sessions.checkpoints.entries import Entries, Entry
+from toh_cli.sessions.checkpoints import append
 from toh_cli.sessions.checkpoints.git import Batch, BlobCheck, Repository
-from toh_cli.sessions.checkpoints.packages import Packages
-from toh_cli.sessions.checkpoints.records import append
-from toh_cli.sessions.checkpoints.scratch import Scratch
-from toh_cli.sessions.checkpoints.secret_copies import SecretCopies
+from toh_cli.sessions.checkpoints.scratch import Entries, Entry, Scratch, SecretCopies
 
 MAX_FILE_BYTES = 10 << 20
 MAX_COPIED_BYTES = 256 << 20  # For the whole workspace at first, and then for what one call changes.

@@ -23,7 +23,7 @@ from msgspec import Struct
 from toh_cli.core.git import git_environment
 from toh_cli.core.paths import follow_git_pointer, stamp_of
 from toh_cli.core.storage import read_small_text
-from toh_cli.sessions.checkpoints.entries import Entry
+from toh_cli.sessions.checkpoints.scratch import Entry
 
 _ASSUME_UNCHANGED, _EXTENDED, _STAGE = 0x8000, 0x4000, 0x3000
 _NOT_VOUCHED_FOR = _ASSUME_UNCHANGED | _EXTENDED | _STAGE

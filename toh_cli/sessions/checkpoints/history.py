@@ -14,28 +14,26 @@ from toh_cli.core.errors import TohError
 from toh_cli.core.messages import FileChange
 from toh_cli.core.project import Project
 from toh_cli.core.text import one_line
-from toh_cli.sessions.checkpoints.provenance import MOVED_IN
-from toh_cli.sessions.checkpoints.recorder import recover
-from toh_cli.sessions.checkpoints.records import (
+from toh_cli.sessions.checkpoints import (
     Change,
     Checkpoint,
+    Contents,
     Step,
     Version,
+    delete_checkpoint,
     folders_above,
     join_steps,
-    same,
-    shown,
-    without_no_ops,
-)
-from toh_cli.sessions.checkpoints.store import (
-    Contents,
-    delete_checkpoint,
     make_private_folder,
     read_checkpoint,
     read_checkpoints,
+    same,
+    shown,
     store_of,
     stores_folder,
+    without_no_ops,
 )
+from toh_cli.sessions.checkpoints.provenance import MOVED_IN
+from toh_cli.sessions.checkpoints.recorder import recover
 
 # Of the diffs of all files together. One may take a quarter, and those past it keep only their counts.
 _MAX_SUMMARY_LENGTH, MAX_REVIEW_LENGTH = 4 << 20, 64 << 20

@@ -14,16 +14,21 @@ from msgspec import Struct
 
 from toh_cli.core.errors import TohError
 from toh_cli.core.storage import LOCK_TIMEOUT, acquire_lock, lock_error
-from toh_cli.sessions.checkpoints.git import start_git
-from toh_cli.sessions.checkpoints.recorder import KILLED
-from toh_cli.sessions.checkpoints.records import Call, Change, Finished, Header, Uncovered, Version
-from toh_cli.sessions.checkpoints.store import (
+from toh_cli.sessions.checkpoints import (
+    Call,
+    Change,
     CheckpointWriter,
+    Finished,
+    Header,
+    Uncovered,
+    Version,
     delete_checkpoint,
     digest_of,
     is_locked,
     store_of,
 )
+from toh_cli.sessions.checkpoints.git import start_git
+from toh_cli.sessions.checkpoints.recorder import KILLED
 
 _BATCH_SIZE = 64
 _OldVersion = tuple[int, str] | None  # The mode, and git's id for the content. A folder has none.

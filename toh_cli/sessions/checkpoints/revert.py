@@ -14,9 +14,19 @@ from msgspec.structs import replace
 from toh_cli.core.diffs import merge
 from toh_cli.core.errors import TohError
 from toh_cli.core.file_tree import CACHE_FOLDERS
+from toh_cli.sessions.checkpoints import (
+    Call,
+    Change,
+    CheckpointWriter,
+    Contents,
+    Step,
+    Version,
+    digest_of,
+    folders_above,
+    same,
+    shown,
+)
 from toh_cli.sessions.checkpoints.baseline import read_file
-from toh_cli.sessions.checkpoints.records import Call, Change, Step, Version, folders_above, same, shown
-from toh_cli.sessions.checkpoints.store import CheckpointWriter, Contents, digest_of
 
 MAX_REPLACED_BYTES = 256 << 20  # What is larger cannot be saved first, so it is never replaced.
 _PLAIN_FOLDER = Version(stat.S_IFDIR | 0o755)

@@ -12,27 +12,25 @@ from msgspec.structs import replace
 from toh_cli.core.errors import TohError, suggest
 from toh_cli.core.storage import locked
 from toh_cli.core.text import one_line, plural
-from toh_cli.sessions.checkpoints.history import History, diff_of, own_turns
-from toh_cli.sessions.checkpoints.notes import update_undo_notes
-from toh_cli.sessions.checkpoints.records import (
+from toh_cli.sessions.checkpoints import (
     Change,
     Checkpoint,
+    CheckpointWriter,
+    Contents,
     Finished,
     Header,
     Step,
     folders_above,
-    shown,
-)
-from toh_cli.sessions.checkpoints.revert import Obstacle, Reversion
-from toh_cli.sessions.checkpoints.scratch import busy_tohs, claim
-from toh_cli.sessions.checkpoints.store import (
-    CheckpointWriter,
-    Contents,
     is_locked,
     new_name,
     prune,
+    shown,
     store_of,
 )
+from toh_cli.sessions.checkpoints.history import History, diff_of, own_turns
+from toh_cli.sessions.checkpoints.revert import Obstacle, Reversion
+from toh_cli.sessions.checkpoints.scratch import busy_tohs, claim
+from toh_cli.sessions.store import update_undo_notes
 
 # What becomes of files in conflict: nothing at all is done; they stay as they are; they are replaced.
 OnConflict = Literal["refuse", "keep", "overwrite"]

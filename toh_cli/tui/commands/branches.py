@@ -3,8 +3,8 @@
 import asyncio
 
 from toh_cli.core.text import one_line, plural
-from toh_cli.sessions.branches import Turn, TurnTree
 from toh_cli.sessions.checkpoints import undo
+from toh_cli.sessions.session import Turn, TurnTree
 from toh_cli.tui.chat import Chat, SlashCommand
 from toh_cli.tui.commands.changes import (
     MAX_QUOTE_LENGTH,

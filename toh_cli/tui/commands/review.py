@@ -9,8 +9,7 @@ from toh_cli.core.messages import FileChange
 from toh_cli.core.text import exact_start, one_line
 from toh_cli.render.diff import DiffLine
 from toh_cli.render.rows import Block, Row
-from toh_cli.sessions.checkpoints import history, undo
-from toh_cli.sessions.checkpoints.records import Checkpoint
+from toh_cli.sessions.checkpoints import Checkpoint, history, undo
 from toh_cli.tui.chat import Chat, SlashCommand
 from toh_cli.tui.commands.changes import ask_and_apply, describe_failures, for_session
 from toh_cli.tui.dialogs import MenuItem, Option, TextPrompt
