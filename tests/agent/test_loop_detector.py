@@ -2,7 +2,7 @@ import pytest
 from support.agent import turn
 from support.chat import call, calls, results, says
 
-from toh_cli.agent import loop_detector
+from toh_cli.agent import hooks
 
 COUNT = "echo x >> ../log; wc -l < ../log"
 
@@ -39,7 +39,7 @@ async def test_polling_that_makes_progress_goes_on(server, status):
 
 
 async def test_polling_with_waits_goes_on_for_longer_but_ends(server, monkeypatch):
-    monkeypatch.setattr(loop_detector, "_MIN_WAIT_SECONDS", 0.005)
+    monkeypatch.setattr(hooks, "_MIN_WAIT_SECONDS", 0.005)
     server.play(run("sleep 0.01; echo queued"))
     assert (await turn()).reason == "STUCK"
     assert len(server.posts) == 36

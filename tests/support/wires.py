@@ -13,9 +13,8 @@ from toh_cli.core.secrets import Redactor
 from toh_cli.providers.model import Model
 from toh_cli.providers.route import Route
 from toh_cli.transports.accumulator import MessageAccumulator
-from toh_cli.transports.decoding import encode_body
 from toh_cli.transports.history import derive_history
-from toh_cli.transports.request import Request
+from toh_cli.transports.request import Request, encode_body
 from toh_cli.transports.send import wire_for
 
 READ = ToolSpec("read", "Read a file.", {"type": "object", "properties": {"path": {"type": "string"}}})

@@ -5,7 +5,7 @@ import pytest
 from support.tools import TOOL_KEY, needs_sandbox
 
 from toh_cli.core.secrets import Redactor
-from toh_cli.tools import saved_output
+from toh_cli.tools import output
 from toh_cli.tools.function import FunctionTool
 from toh_cli.tools.output import Capture
 from toh_cli.tools.registry import ToolRegistry
@@ -50,8 +50,8 @@ async def test_the_file_holds_no_secret_even_one_that_only_its_middle_reveals(to
 
 
 async def test_a_large_file_waits_until_it_is_named_and_the_oldest_makes_room(tools, monkeypatch):
-    monkeypatch.setattr(saved_output, "_WRITTEN_AT_ONCE_BYTES", 1000)
-    monkeypatch.setattr(saved_output, "_MAX_TOTAL_BYTES", len(NUMBERS) * 1.5)
+    monkeypatch.setattr(output, "_WRITTEN_AT_ONCE_BYTES", 1000)
+    monkeypatch.setattr(output, "_MAX_TOTAL_BYTES", len(NUMBERS) * 1.5)
     first = saved_path(await tools("bash", command="seq 40000"))
     assert not first.exists()
     await tools("read", path=str(first.with_name("7.log")))
@@ -88,7 +88,7 @@ def test_output_is_stored_whole_up_to_the_limit_and_beyond_it_with_its_end(size)
 
 
 async def test_only_the_large_files_that_a_call_names_are_written(tools, monkeypatch):
-    monkeypatch.setattr(saved_output, "_WRITTEN_AT_ONCE_BYTES", 1000)
+    monkeypatch.setattr(output, "_WRITTEN_AT_ONCE_BYTES", 1000)
     first, second = [saved_path(await tools("bash", command="seq 40000")) for _ in range(2)]
     await tools("bash", command=f"cd {first.parent} && wc -l 1.log 12.log")
     assert (first.exists(), second.exists()) == (True, False)

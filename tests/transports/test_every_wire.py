@@ -16,8 +16,7 @@ from support.wires import body_for, failure, read, results_of, route_to, wire_re
 from toh_cli.core.events import ReasoningDelta, TextDelta, ToolCallDelta
 from toh_cli.core.messages import Image, Text, ToolSpec, Usage, UserMessage
 from toh_cli.transports import reader
-from toh_cli.transports.decoding import encode_body
-from toh_cli.transports.request import RequestImage
+from toh_cli.transports.request import RequestImage, encode_body
 
 each_wire = pytest.mark.parametrize("api", STREAMS)
 

@@ -33,9 +33,8 @@ from toh_cli.providers.route import Route
 from toh_cli.sessions.checkpoints import Change, Checkpoint, Uncovered, shown
 from toh_cli.sessions.session import new_id
 from toh_cli.tools.bash import BashTool
-from toh_cli.tools.output import clip_line
+from toh_cli.tools.output import clip_line, output_folder
 from toh_cli.tools.registry import ToolRegistry
-from toh_cli.tools.saved_output import output_folder
 
 MAX_RETURNS = 3  # How often a failure goes back to the model.
 _OUTPUT_BYTES = 10_000

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from toh_cli.agent import system_prompt
 from toh_cli.agent.checkpointer import Checkpointer
 from toh_cli.agent.extensions import Extensions, NestedInstructions, SubagentLimits
-from toh_cli.agent.hooks import CacheMissDetector, JobWatcher, SandboxWarmUp, UrlTrust
-from toh_cli.agent.loop_detector import LoopDetector
+from toh_cli.agent.hooks import CacheMissDetector, JobWatcher, LoopDetector, SandboxWarmUp, UrlTrust
 from toh_cli.agent.model import ModelClient, ModelResolver, UsageTracker
 from toh_cli.agent.overview import ProjectOverview, describe_folder
 from toh_cli.agent.plan import Planning

@@ -9,7 +9,7 @@ from typing import Any
 
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
-from toh_cli.core.programs import trusted_path
+from toh_cli.core.paths import trusted_path
 
 # Each could otherwise have git run a program that came with a clone, or that a model wrote.
 _SAFE_SETTINGS = (

@@ -12,7 +12,7 @@ import msgspec
 from toh_cli.core.errors import Reason, TohError
 from toh_cli.core.messages import Json, as_text
 from toh_cli.core.text import one_line
-from toh_cli.net import Response, error_patterns
+from toh_cli.net import Response
 
 _MESSAGE_WIDTH = 600
 _MATCHED_WIDTH = 4000
@@ -36,6 +36,84 @@ _BY_STATUS: dict[int, Reason] = {
     498: "SERVER",  # Groq is out of capacity.
 }
 
+# How vendors word their errors. Each pattern is matched without case against code, type and message.
+_BAD_KEY = r"API_KEY_INVALID|API key (not valid|expired)|incorrect API key provided"
+
+_QUOTA = (
+    r"insufficient[ _-]((user|account)[ _-])?(quota|balance|credit|funds)"
+    r"|(quota|usage[ _-]limit)[ _-](exceeded|exhausted|reached)"
+    r"|exceed(s|ed)?[ _-]((your|the)[ _-])?(current[ _-])?quota"
+    r"|(balance|credits?)[ _-](exhausted|depleted|is too low)"
+    r"|out[ _-]of[ _-](credit|budget)"
+    r"|billing_error|billing_hard_limit|余额不足|额度(不足|已用尽)|使用上限"
+    r"|(quota|balance) is (not enough|insufficient)|key limit exceeded"
+    r"|reached (your|its) .{0,20}(usage|spending) limit|(used all available|n't have any) credits"
+    r"|^(1113|1304|1308|1309|1310) "  # Z.AI's codes for an empty balance and for a plan's quotas.
+)
+# Gemini and Azure call their rate limits quotas, though a short wait cures them.
+_PER_MINUTE = r"per[ _-]?(minute|second)|^(?!.*per[ _-]?day).*retryDelay"
+_THROTTLED = r"rate[ _-]?limit|too many requests|throttl|please wait"
+
+_OVERFLOW = "|".join(
+    (
+        r"context[ _-](length|window|size)[ _-](exceed|overflow|limit exceeded|has been exceeded)",
+        r"max(imum)? ((allowed|supported) )?(context (length|window)|prompt length)",
+        r"(request|prompt|input|messages?)\b.{0,40}"
+        r"(too (large|long)|exceed|overflow|larger than).{0,40}context",
+        r"(request|prompt|input) (is )?too (long|large) for (this|the|requested) model",
+        r"exceeds? (the )?(available )?context (window|size|limit)",
+        r"exceeds the maximum allowed input length",
+        r"prompt (is )?too long|prompt exceeds max length",
+        r"(longer|greater) than the (model's )?context length",
+        r"input token count.{0,20} exceeds|input token exceed the limit",
+        r"prompt token count of \d+ exceeds|decoded body exceeds",
+        r"reduce the length of the messages|range of input length should be",
+        r"exceeded model token limit|token limit exceeded|too many tokens",
+        r"loaded with context length of only|reached context length of|n_keep.{0,12} >=? n_ctx",
+        r"request_too_large|exceed_context_size_error|^1261 ",  # The number is Z.AI's code.
+    )
+)
+_WINDOW = r"(?:maximum context length (?:is|of)|length of only|context limit: \d+ \+ \d+ >) (\d{4,9})\b"
+
+# The model wrote something that the server could not parse; another sample may do.
+_BAD_GENERATION = r"tool_use_failed|json_validate_failed|output_parse_failed"
+
+_REASON_PATTERNS: tuple[tuple[Reason, str], ...] = (
+    (
+        "PROVIDER_PROTOCOL_MISMATCH",
+        r"only (supported|available) (in|on|via) .{0,12}(responses|chat.completions|messages)"
+        r"|not (supported|accessible) .{0,60}(in|via the|with the) /?(v1/)?(chat/completions|responses)"
+        r"|unsupported_api_for_model|not a chat model|does not support (the )?responses api",
+    ),
+    (
+        "CONTENT_FILTER",
+        r"content[ _-](filter|policy|management policy)|content exists risk|data_?inspection_?failed"
+        r"|invalid_prompt|(cyber|bio)_policy",
+    ),
+    (
+        "PROVIDER_UNSUPPORTED_CAPABILITY",
+        r"(does not|doesn't) support (tools|tool (use|call)|function.call|images?\b|vision|thinking)"
+        r"|no endpoints found that support|unsupported_capability|enable-auto-tool-choice"
+        r"|requires --jinja",
+    ),
+    (
+        "PROVIDER_MODEL_NOT_FOUND",
+        r"model_not_(found|supported)|DeploymentNotFound|not_found_error model:"
+        r"|(?<!/)\bmodel(s/| |: )(\S+ )?(is |was )?(not found|does not exist|not exist)"
+        r"|(unknown|invalid|no such) model(?! (output|response|param))|not a valid model"
+        r"|supported API model names are|model identifier is invalid",
+    ),
+)
+
+# An error inside a stream has no status of its own, but its type or code stands for one.
+_STATUS_NAMES = (
+    (401, r"authentication_error|invalid_api_key|UNAUTHENTICATED"),
+    (403, r"permission_(error|denied)|accessDenied"),
+    (429, r"rate_limit|throttlingException|RESOURCE_EXHAUSTED"),
+    (404, r"not_found"),
+    (400, r"invalid_(request|prompt|image|argument)|validationException"),
+)
+
 
 def error_from_response(response: Response, body: bytes) -> TohError:
     status, headers = response.status, response.headers
@@ -54,8 +132,20 @@ def error_from_response(response: Response, body: bytes) -> TohError:
 
 
 def window_stated_in(error: TohError) -> int | None:
-    found = re.search(error_patterns.WINDOW, error.detail, re.IGNORECASE)
+    found = re.search(_WINDOW, error.detail, re.IGNORECASE)
     return int(found[1]) if found and error.reason == "CONTEXT_WINDOW_EXCEEDED" else None
+
+
+def error_matches(error: TohError, pattern: str) -> bool:
+    """Whether what the provider said matches `pattern`."""
+    # Nearly every 400 has this type, whose first word would pass for a verdict on an image or a file.
+    detail = error.detail.replace("invalid_request_error", "")
+    return re.search(pattern, detail, re.IGNORECASE | re.DOTALL) is not None
+
+
+def has_word(text: str, word: str) -> bool:
+    """`file-1` is not a word of `file-12`."""
+    return re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", text, re.ASCII) is not None
 
 
 def request_id_in(headers: Any) -> str | None:
@@ -113,31 +203,29 @@ def _implied_status(fields: Json, labels: str) -> int | None:
     for key in ("status_code", "code", "status"):
         if re.fullmatch(r"[45]\d\d", number := str(fields.get(key))):
             return int(number)
-    return next(
-        (status for status, names in error_patterns.STATUS_NAMES if re.search(names, labels, re.I)), None
-    )
+    return next((status for status, names in _STATUS_NAMES if re.search(names, labels, re.I)), None)
 
 
 def _reason(status: int | None, detail: str) -> Reason:
     def says(pattern: str) -> bool:
         return re.search(pattern, detail, re.IGNORECASE) is not None
 
-    is_spent = says(error_patterns.QUOTA) and not says(error_patterns.PER_MINUTE)
+    is_spent = says(_QUOTA) and not says(_PER_MINUTE)
     # Relays answer spent credit with the status of a bad key.
-    if (status in (401, 403) and not is_spent) or says(error_patterns.BAD_KEY):
+    if (status in (401, 403) and not is_spent) or says(_BAD_KEY):
         return "AUTH"
-    throttled = says(error_patterns.THROTTLED)
+    throttled = says(_THROTTLED)
     # Some servers report an overflow as their own failure, which no retry would cure.
-    if (status in (None, 500, *_REFUSALS)) and not throttled and says(error_patterns.OVERFLOW):
+    if (status in (None, 500, *_REFUSALS)) and not throttled and says(_OVERFLOW):
         return "CONTEXT_WINDOW_EXCEEDED"
     if status == 402 or is_spent:
         return "QUOTA"
     if status == 429 or (status in (None, 400) and throttled):
         return "RATE_LIMIT"
-    if (status and status >= 500) or says(error_patterns.BAD_GENERATION):
+    if (status and status >= 500) or says(_BAD_GENERATION):
         return "SERVER"
     if status in (None, 404, *_REFUSALS):
-        for reason, pattern in error_patterns.REFUSALS:
+        for reason, pattern in _REASON_PATTERNS:
             if says(pattern):
                 return reason
     return _BY_STATUS.get(status, "HTTP") if status else "SERVER"

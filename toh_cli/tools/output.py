@@ -1,14 +1,25 @@
-"""Output of any size, cut down to what a model should read. Secrets are masked before any cut is made."""
+"""Output of any size, cut down to what a model should read, with the rest in a file.
 
+Secrets are masked before any cut is made.
+"""
+
+from __future__ import annotations
+
+import asyncio
 import os
 import re
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, TYPE_CHECKING, Protocol
 
+from toh_cli.core.storage import PRIVATE
 from toh_cli.core.text import printable
+
+if TYPE_CHECKING:
+    from toh_cli.tools.masking import ResultRedactor
+    from toh_cli.tools.permissions.paths import PathPolicy
 
 MAX_STORED_BYTES = 32 * 2**20  # From the start of one output.
 _KEPT_BYTES = 96 * 1024  # Bytes held in memory from each end of it.
@@ -22,6 +33,11 @@ _LINE_BREAKS = bytes.maketrans(b"\r\0", b"\n\n")
 _UNFINISHED_KEY = rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----\s+(?:.*[A-Za-z0-9+/=]{32}\s+)*+"
 _CUT_WORD = r"\A[A-Za-z0-9_+/=.~-]{1,100}+(?![A-Za-z0-9_+/=.~-])"
 _UNFINISHED_SECRET = rb"(?<![\w+/=.~-])(?![A-Za-z]+\.*\Z)[\w+/=.~-]{8,}+\Z"
+
+SAVED_PATH = r"/toh-\w+/output/\d+\.log"  # The end of one.
+_ANY_SAVED_FILE = r"[*?\]}$]\w*\.log|/output/\d*[*?]"  # By a wildcard or a variable.
+_MAX_TOTAL_BYTES = 256 * 2**20
+_WRITTEN_AT_ONCE_BYTES = 2 * 2**20
 
 
 class Redacts(Protocol):
@@ -60,7 +76,7 @@ class Capture:
         if len(data) > room and self.stored_size < self._max_bytes:
             self._store(data[room : room + self._max_bytes - self.stored_size])
 
-    def text(self, limit: int, redactor: Redacts, save: Callable[["Capture"], Path] | None = None) -> str:
+    def text(self, limit: int, redactor: Redacts, save: Callable[[Capture], Path] | None = None) -> str:
         """All of it if that fits in `limit` bytes. Else its start, its end, and where `save` put the rest."""
         kept = self._head + self._tail
         if _is_binary(kept):
@@ -195,3 +211,67 @@ def _joined(head: str, note: str, tail: str, limit: int) -> str:
     if "\n" in end[:_NEAR_CUT].rstrip("\n"):
         end = end.partition("\n")[2]
     return f"{start}\n{note}\n{end}"
+
+
+def output_folder(policy: PathPolicy) -> Path:
+    """Beside the folder that commands write to, so that none can put a link in a file's place."""
+    return policy.temp.path.with_name("output")
+
+
+class SavedOutputs:
+    """Files that the model and its subagents can read in every mode. They go with the temp folder.
+
+    Only masked text is ever written. That takes time, so a large file is written once a call names it.
+    """
+
+    def __init__(self, redactor: ResultRedactor) -> None:
+        self._redactor = redactor
+        self._count = 0
+        self._sizes: dict[Path, int] = {}  # The oldest first.
+        self._unwritten: dict[Path, tuple[Capture, PathPolicy, str]] = {}
+        self._writing = asyncio.Lock()
+
+    def add(self, capture: Capture, policy: PathPolicy, call: str) -> Path:
+        """The file that `write` will put it in. Raises OSError if there is no temp folder."""
+        folder = output_folder(policy)
+        folder.mkdir(exist_ok=True)
+        if folder not in policy.readable:
+            policy.readable += (folder,)
+        self._count += 1
+        path = folder / f"{self._count}.log"
+        self._sizes[path], self._unwritten[path] = capture.stored_size, (capture, policy, call)
+        while sum(self._sizes.values()) > _MAX_TOTAL_BYTES:
+            self._remove(next(iter(self._sizes)))
+        return path
+
+    async def write(self, call: str = "") -> None:
+        """Write the small files, and the large ones that `call` names. Their folder alone names them all."""
+        named = re.findall(r"\b\d+\.log", call)
+        names_all = not named or re.search(_ANY_SAVED_FILE, call)
+        async with self._writing:
+            for path, (capture, policy, source) in list(self._unwritten.items()):
+                is_named = path.parent.parent.name in call and (names_all or path.name in named)
+                if is_named or capture.stored_size <= _WRITTEN_AT_ONCE_BYTES:
+                    try:
+                        await self._write(path, capture, policy, source)
+                    except OSError:  # A part of it would pass for the whole.
+                        self._remove(path)
+                    self._unwritten.pop(path, None)
+
+    def close(self) -> None:
+        for path in list(self._sizes):
+            self._remove(path)
+
+    def _remove(self, path: Path) -> None:
+        self._sizes.pop(path, None)
+        self._unwritten.pop(path, None)
+        with suppress(OSError):
+            path.unlink()
+
+    async def _write(self, path: Path, capture: Capture, policy: PathPolicy, call: str) -> None:
+        for lines in capture.pieces():  # Its last line can reveal that its first one holds a secret.
+            await self._redactor.update(policy, call, lines.decode(errors="replace"))
+        path.touch(PRIVATE)
+        with path.open("w", encoding="utf-8") as file:
+            for lines in capture.pieces():
+                file.write(await asyncio.to_thread(clean, lines, self._redactor))

@@ -11,8 +11,7 @@ from toh_cli.core.errors import ToolError
 from toh_cli.core.git import git_environment, is_large_repository
 from toh_cli.core.ignore import RuleFile, read_rules, verdict
 from toh_cli.core.messages import Json, as_text
-from toh_cli.core.paths import as_typed, real_path, repository_root
-from toh_cli.core.programs import find_program
+from toh_cli.core.paths import as_typed, find_program, real_path, repository_root
 from toh_cli.tools.globs import has_wildcard, search_glob_matches
 from toh_cli.tools.tool import Arguments, Tool, ToolContext
 

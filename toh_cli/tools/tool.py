@@ -27,8 +27,7 @@ from toh_cli.core.events import (
 from toh_cli.core.messages import Json, Message, ToolCall, ToolResult, ToolSpec, as_text
 from toh_cli.core.paths import as_on_disk
 from toh_cli.core.text import printable
-from toh_cli.tools.output import Capture
-from toh_cli.tools.saved_output import SAVED_PATH
+from toh_cli.tools.output import SAVED_PATH, Capture
 from toh_cli.tools.temp_folder import TMP, name_in_tmp
 
 if TYPE_CHECKING:

@@ -39,7 +39,7 @@ class WebTool(Tool[Arguments]):
 
     async def _post(self, endpoint: str, subject: str, body: Json, shape: type[Response]) -> Response:
         """`subject` is the query or the URL."""
-        from toh_cli.transports.decoding import SurrogateFixer
+        from toh_cli.transports.reader import SurrogateFixer
 
         if self._client.redactor.holds_key(subject):
             raise ToolError("That holds one of the user's keys, so it was not sent.")

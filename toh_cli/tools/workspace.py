@@ -8,15 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from toh_cli.core.paths import is_within, real_path, relative_if_inside, worktrees_dir
-from toh_cli.core.programs import find_program
+from toh_cli.core.paths import find_program, is_within, real_path, relative_if_inside, worktrees_dir
 from toh_cli.core.project import originals
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import well_formed
 from toh_cli.tools.jobs import Job, Jobs
+from toh_cli.tools.output import SavedOutputs
 from toh_cli.tools.permissions.paths import PathPolicy
 from toh_cli.tools.process import Watchdog
-from toh_cli.tools.saved_output import SavedOutputs
 from toh_cli.tools.temp_folder import TempFolder
 
 if TYPE_CHECKING:

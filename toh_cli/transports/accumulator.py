@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from toh_cli.core.errors import TohError
 from toh_cli.core.events import Emit, Event, ReasoningDelta, TextDelta, ToolCallDelta, WebSearched
 from toh_cli.core.messages import (
+    NESTING_LIMIT,
     AssistantMessage,
     AssistantPart,
     Json,
@@ -27,8 +28,8 @@ from toh_cli.core.messages import (
 )
 from toh_cli.core.secrets import Redactor, StreamRedactor
 from toh_cli.core.text import is_visible
-from toh_cli.transports.decoding import TOO_DEEP, malformed
 
+TOO_DEEP = f"it nests more than {NESTING_LIMIT} levels deep"
 _OPEN, _CLOSE = "<think>", "</think>"
 UNOPENED = {"tag": "unopened"}  # Marks reasoning whose opening tag the chat template put in the prompt.
 
@@ -272,6 +273,10 @@ class MessageAccumulator:
         self.end_block()
         self.parts.append(block)
         return block
+
+
+def malformed(what: object) -> TohError:
+    return TohError("MALFORMED_RESPONSE", f"The provider sent a reply that toh cannot read: {what}.")
 
 
 def says_something(content: Sequence[AssistantPart]) -> bool:

@@ -1,5 +1,6 @@
 """What the stream readers share: events in, a whole reply or an error out."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, cast
@@ -7,12 +8,17 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar, cast
 import msgspec
 
 from toh_cli.core.errors import Reason, TohError
-from toh_cli.core.messages import AssistantMessage, Json, StopReason
+from toh_cli.core.messages import AssistantMessage, Json, Source, StopReason, Usage
 from toh_cli.net.classify import error_from_payload
 from toh_cli.net.sse import EventSplitter, oversized
 from toh_cli.providers.route import Route
-from toh_cli.transports.accumulator import MessageAccumulator
-from toh_cli.transports.decoding import TOO_DEEP, SurrogateFixer, malformed
+from toh_cli.transports.accumulator import TOO_DEEP, MessageAccumulator, malformed
+
+T = TypeVar("T")
+
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+# Whole escapes are consumed from the left, so that an escaped backslash cannot start a match.
+_SURROGATE = rb'\\\\|%b%b|(?P<open>%b(?="))|(?P<lone>%b|%b)' % (_HIGH, _LOW, _HIGH, _HIGH, _LOW)
 
 _BURST_BYTES = 32 * 1024  # More at once means that the provider is writing faster than toh reads.
 REPLY_LIMIT = 32_000_000  # Characters of text, reasoning and arguments.
@@ -36,6 +42,73 @@ _FAILURES: dict[Reason, str] = {
 }
 
 WireEvent = TypeVar("WireEvent")
+
+
+class Shape(msgspec.Struct, gc=False):
+    """The fields of a provider's JSON that toh reads. Any others are skipped."""
+
+
+class WebLink(Shape):
+    url: str | None = None
+    title: str | None = None
+
+
+def sources_in(links: Iterable[WebLink]) -> tuple[Source, ...]:
+    return tuple(Source(link.url, link.title or "") for link in links if link.url)
+
+
+class TokenDetails(Shape):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class OpenAiUsage(Shape):
+    """Token counts under the names of Chat Completions, then under those of Responses."""
+
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: TokenDetails | None = None
+    completion_tokens_details: TokenDetails | None = None
+    prompt_cache_hit_tokens: int | None = None
+    cached_tokens: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: TokenDetails | None = None
+    output_tokens_details: TokenDetails | None = None
+    cost: Any = None
+
+    def usage(self) -> Usage:
+        prompt = self.prompt_tokens_details or self.input_tokens_details or TokenDetails()
+        output = self.completion_tokens_details or self.output_tokens_details or TokenDetails()
+        read = self.prompt_cache_hit_tokens or prompt.cached_tokens or self.cached_tokens or 0
+        written = prompt.cache_write_tokens or 0
+        uncached = max(0, (self.prompt_tokens or self.input_tokens or 0) - read - written)
+        generated = self.completion_tokens or self.output_tokens or 0
+        return Usage(uncached, read, written, generated, output.reasoning_tokens or 0)
+
+
+def decoder_for(shape: type[T]) -> msgspec.json.Decoder[T]:
+    return msgspec.json.Decoder(shape, strict=False)  # Some gateways write counts as strings or floats.
+
+
+class SurrogateFixer:
+    """Makes valid Unicode of events that hold invalid UTF-8 or half a surrogate pair."""
+
+    def __init__(self) -> None:
+        self._open_half = b""  # Gateways written in JavaScript can split an emoji between two deltas.
+
+    def fix(self, event: bytes) -> bytes:
+        return re.sub(_SURROGATE, self._replace, event.decode(errors="replace").encode())
+
+    def _replace(self, match: re.Match[bytes]) -> bytes:
+        if match["open"]:
+            self._open_half = match[0]
+            return b""
+        if not match["lone"]:
+            return match[0]
+        half, self._open_half = self._open_half, b""
+        return half + match[0] if half and re.match(_LOW, match[0]) else rb"\ufffd"
 
 
 class Framer(Protocol):

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Text, UserMessage
 from toh_cli.core.options import THINKING_LEVELS
-from toh_cli.net.classify import window_stated_in
+from toh_cli.net.classify import error_matches, window_stated_in
 from toh_cli.providers.route import Route
-from toh_cli.transports.decoding import error_matches
 from toh_cli.transports.request import Feature, Request, WireRequest
 
 Builder = Callable[[Route, Request], WireRequest]

@@ -5,6 +5,7 @@ from enum import StrEnum
 from itertools import zip_longest
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct, field
 
 from toh_cli.core.messages import (
@@ -163,6 +164,15 @@ class WireRequest(Struct, frozen=True):
     path: str  # Below the base URL, with any query.
     body: Json  # The history comes last, so that a step's bytes start with those of the step before.
     headers: dict[str, str] = field(default_factory=dict)
+
+
+def encode_body(body: Json) -> bytes:
+    try:
+        return msgspec.json.encode(body)
+    except UnicodeEncodeError:  # A lone surrogate, as in the name of a file that is not UTF-8.
+        import json
+
+        return json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
 def plain_if_text(blocks: list[Json]) -> str | list[Json]:

@@ -17,15 +17,14 @@ from toh_cli.core.messages import AssistantMessage, Refusal, images_in
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import one_line
 from toh_cli.net import Response
-from toh_cli.net.classify import UNEXPLAINED, request_id_in
+from toh_cli.net.classify import UNEXPLAINED, error_matches, has_word, request_id_in
 from toh_cli.net.client import HttpClient
 from toh_cli.providers.auth import request_headers
 from toh_cli.providers.route import Route
 from toh_cli.transports.accumulator import MessageAccumulator
-from toh_cli.transports.decoding import encode_body, error_matches, has_word
 from toh_cli.transports.history import FRESH_START, derive_history
 from toh_cli.transports.reader import StreamReader
-from toh_cli.transports.request import Feature, Request, WireRequest
+from toh_cli.transports.request import Feature, Request, WireRequest, encode_body
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from rich.segment import Segments
 
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import AssistantMessage, UserMessage
-from toh_cli.core.programs import editor_command
+from toh_cli.core.paths import editor_command
 from toh_cli.core.secrets import Redactor
 from toh_cli.render.feed import blocks_of
 from toh_cli.render.formatting import format_totals

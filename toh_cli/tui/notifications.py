@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from toh_cli.core.programs import find_program
+from toh_cli.core.paths import find_program
 from toh_cli.core.text import one_line
 
 # The text of OSC 9 must not start with a number, which would make it another command.

@@ -12,7 +12,7 @@ from toh_cli.cli.output import confirm, mask_known_keys, print_json, redactor, s
 from toh_cli.cli.provider_input import with_client
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
-from toh_cli.core.programs import chosen_editor, editor_command
+from toh_cli.core.paths import chosen_editor, editor_command
 from toh_cli.core.text import well_formed
 
 app = typer.Typer(add_completion=False, help="Find and edit the settings, and trust a project's.")

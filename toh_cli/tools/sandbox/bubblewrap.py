@@ -8,7 +8,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from toh_cli.core.programs import find_program
+from toh_cli.core.paths import find_program
 from toh_cli.tools.process import Launch
 from toh_cli.tools.sandbox.backend import Backend, Layout, NoSandbox, probe_failure
 from toh_cli.tools.temp_folder import TMP

@@ -7,8 +7,15 @@ import msgspec
 from toh_cli.core.messages import AssistantMessage, Json, Opaque, Search, ToolCall, Usage, as_text
 from toh_cli.net.classify import error_from_payload
 from toh_cli.transports.accumulator import PartBuffer
-from toh_cli.transports.decoding import Shape, WebLink, decoder_for, sources_in
-from toh_cli.transports.reader import CLAUDE_ENDINGS, Endings, StreamReader
+from toh_cli.transports.reader import (
+    CLAUDE_ENDINGS,
+    Endings,
+    Shape,
+    StreamReader,
+    WebLink,
+    decoder_for,
+    sources_in,
+)
 
 _BLOCK_EVENTS = ("content_block_start", "content_block_delta", "content_block_stop")
 

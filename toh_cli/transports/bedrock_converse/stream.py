@@ -13,9 +13,8 @@ from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Usage
 from toh_cli.net.classify import error_from_body, error_from_payload
 from toh_cli.net.sse import EVENT_LIMIT
-from toh_cli.transports.accumulator import PartBuffer
-from toh_cli.transports.decoding import Shape, decoder_for, malformed
-from toh_cli.transports.reader import CLAUDE_ENDINGS, Endings, StreamReader
+from toh_cli.transports.accumulator import PartBuffer, malformed
+from toh_cli.transports.reader import CLAUDE_ENDINGS, Endings, Shape, StreamReader, decoder_for
 
 _PRELUDE = struct.Struct(">III")  # The frame's length, its headers' length, and a checksum of the two.
 _CHECKSUM = struct.Struct(">I")

@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 from toh_cli.core.messages import AssistantMessage, Json, Opaque, StopReason, ToolCall, as_text
 from toh_cli.net.classify import error_from_payload
 from toh_cli.transports.accumulator import UNOPENED, MessageAccumulator, PartBuffer
-from toh_cli.transports.decoding import OpenAiUsage, Shape, decoder_for
-from toh_cli.transports.reader import Endings, StreamReader
+from toh_cli.transports.reader import Endings, OpenAiUsage, Shape, StreamReader, decoder_for
 
 _FINISHED = ("stop", "tool_calls", "function_call", "tool_use", "end", "end_turn", "stop_sequence", "eos")
 _MAX_REFUSAL_LENGTH = 4000

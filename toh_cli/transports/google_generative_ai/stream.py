@@ -4,8 +4,7 @@ from typing import Any, ClassVar
 
 from toh_cli.core.messages import Json, Usage, as_text
 from toh_cli.net.classify import error_from_payload
-from toh_cli.transports.decoding import Shape, decoder_for
-from toh_cli.transports.reader import Endings, StreamReader
+from toh_cli.transports.reader import Endings, Shape, StreamReader, decoder_for
 
 _BLOCKED = (
     *("safety", "recitation", "blocklist", "prohibited_content", "spii", "language", "model_armor"),

@@ -15,9 +15,9 @@ from toh_cli.core.messages import AssistantMessage
 from toh_cli.core.storage import write_atomically
 from toh_cli.images.store import derived_folder
 from toh_cli.images.versions import ImageVersion, has_alpha
+from toh_cli.net.classify import error_matches, has_word
 from toh_cli.net.client import HttpClient
 from toh_cli.providers.route import Route
-from toh_cli.transports.decoding import error_matches, has_word
 from toh_cli.transports.images.selection import ImagePlan, ImageSlot, limits_for, omission_notices
 from toh_cli.transports.images.uploads import Uploads
 from toh_cli.transports.request import Request, RequestImage

@@ -15,10 +15,10 @@ from toh_cli.core.errors import TohError
 from toh_cli.core.storage import PRIVATE, Versioned, locked, read_document, write_atomically
 from toh_cli.images.store import digest_in
 from toh_cli.images.versions import ImageVersion, SharedWork
+from toh_cli.net.classify import error_matches
 from toh_cli.net.client import HttpClient
 from toh_cli.providers.auth import request_headers
 from toh_cli.providers.route import Route
-from toh_cli.transports.decoding import error_matches
 from toh_cli.transports.images.selection import limits_for
 
 OWN_PREFIX = "toh-"

@@ -8,8 +8,15 @@ import msgspec
 from toh_cli.core.messages import Json, Opaque, Search, Source, as_text
 from toh_cli.net.classify import error_from_payload
 from toh_cli.transports.accumulator import PartBuffer
-from toh_cli.transports.decoding import OpenAiUsage, Shape, WebLink, decoder_for, sources_in
-from toh_cli.transports.reader import Endings, StreamReader
+from toh_cli.transports.reader import (
+    Endings,
+    OpenAiUsage,
+    Shape,
+    StreamReader,
+    WebLink,
+    decoder_for,
+    sources_in,
+)
 
 _TEXT = "response.output_text.delta"
 _REASONING = (
