@@ -29,7 +29,7 @@ from toh_cli.providers.resolve import resolve_route
 from toh_cli.sessions import store
 from toh_cli.tools.permissions.paths import PathPolicy
 from toh_cli.tools.permissions.rules import saved_rules
-from toh_cli.tools.sandbox.secret_access import SecretAccess
+from toh_cli.tools.sandbox.confinement import SecretAccess
 from toh_cli.transports.images.uploads import UploadIndex
 from toh_cli.tui.drafts import History
 

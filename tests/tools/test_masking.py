@@ -315,7 +315,7 @@ async def test_what_a_secret_has_in_common_with_other_text_stays(tools, workspac
 
 
 async def test_a_history_too_long_to_read_errs_on_the_side_of_masking(tools, workspace, monkeypatch):
-    monkeypatch.setattr("toh_cli.tools.masking.history._SECONDS_FOR_COMMITS", 0)
+    monkeypatch.setattr("toh_cli.tools.masking.sources._SECONDS_FOR_COMMITS", 0)
     git(workspace, "init", "-q")
     commit(workspace, {".env": f"API_TOKEN={SECRET}\nA={OTHER}\n"})
     commit(workspace, {".env": ""})

@@ -13,9 +13,8 @@ from support.waiting import until
 
 from toh_cli.core.events import ApprovalResponse, Notice
 from toh_cli.tools.process import Launch
-from toh_cli.tools.sandbox import sandbox_status
-from toh_cli.tools.sandbox.backend import Layout
-from toh_cli.tools.sandbox.seatbelt import Seatbelt
+from toh_cli.tools.sandbox import Seatbelt, sandbox_status
+from toh_cli.tools.sandbox.layout import Layout
 
 WORKS, REASON = sandbox_status(Path(__file__).parent)
 needs_sandbox = pytest.mark.skipif(not WORKS, reason=f"no sandbox: {REASON}")

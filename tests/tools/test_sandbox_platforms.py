@@ -4,10 +4,10 @@ from pathlib import Path
 
 from support.program import needs
 
+from toh_cli.tools import sandbox
 from toh_cli.tools.process import Launch
-from toh_cli.tools.sandbox import bubblewrap
-from toh_cli.tools.sandbox.backend import Layout
-from toh_cli.tools.sandbox.seatbelt import Seatbelt
+from toh_cli.tools.sandbox import Seatbelt
+from toh_cli.tools.sandbox.layout import Layout
 
 
 def test_macos_allows_loopback_terminals_and_a_bare_mktemp(monkeypatch):
@@ -24,7 +24,5 @@ def test_macos_allows_loopback_terminals_and_a_bare_mktemp(monkeypatch):
 @needs("bwrap")
 def test_ubuntu_is_told_which_apparmor_profile_to_load(workspace, tmp_path, monkeypatch):
     (switch := tmp_path / "switch").write_text("1\n")
-    monkeypatch.setattr(bubblewrap, "_APPARMOR_SWITCH", switch)
-    assert (
-        "apparmor_parser -r /etc/apparmor.d/bwrap-userns-restrict" in bubblewrap.Bubblewrap(workspace).remedy
-    )
+    monkeypatch.setattr(sandbox, "_APPARMOR_SWITCH", switch)
+    assert "apparmor_parser -r /etc/apparmor.d/bwrap-userns-restrict" in sandbox.Bubblewrap(workspace).remedy

@@ -15,7 +15,8 @@ from toh_cli.core.git import git_environment, git_folders, is_large_repository
 from toh_cli.core.messages import ToolResult, UserMessage
 from toh_cli.core.paths import repository_root
 from toh_cli.core.text import one_line
-from toh_cli.tools.permissions import Permissions, git_guard
+from toh_cli.tools.permissions import Permissions
+from toh_cli.tools.permissions.paths import runs_only_git
 from toh_cli.tools.workspace import Workspace
 
 # Looking inside a submodule would obey that submodule's settings.
@@ -115,7 +116,7 @@ class _GitStatus:
         if not (top := repository_root(self._root)):
             return
         with suppress(OSError):  # Git may not be installed.
-            if git_guard.runs_only_git(top, top):
+            if runs_only_git(top, top):
                 self._process = subprocess.Popen(
                     _GIT_STATUS,
                     cwd=top,

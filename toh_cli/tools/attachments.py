@@ -21,9 +21,8 @@ from toh_cli.core.text import one_line, one_typo_apart, plural
 from toh_cli.images import IMAGE_SUFFIXES, MAX_SOURCE_BYTES, MIB
 from toh_cli.images.store import looks_like_image, store_image
 from toh_cli.providers.route import Route
-from toh_cli.tools.permissions.deny import DenyRules
 from toh_cli.tools.permissions.paths import PathPolicy
-from toh_cli.tools.permissions.rules import parse_rule
+from toh_cli.tools.permissions.rules import DenyRules, parse_rule
 
 CLOSING_PUNCTUATION = ".,;:!?)]}>\"'）」"
 

@@ -249,7 +249,7 @@ class _Run:
 
     async def _confine(self, launch: Launch, *, is_writable: bool) -> str:
         """Why `launch` could not be put in the sandbox; empty if it was."""
-        from toh_cli.tools.sandbox.backend import NoSandbox
+        from toh_cli.tools.sandbox.layout import NoSandbox
 
         context, command, background = self._context, self._command, self._arguments.background
         sandbox = context.workspace.sandbox(context.permissions)

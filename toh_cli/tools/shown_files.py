@@ -6,8 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from toh_cli.core.errors import ToolError
-from toh_cli.tools.permissions.expansion import expand_word, with_folders
-from toh_cli.tools.permissions.shell_scan import scan_commands
+from toh_cli.tools.permissions.shell_scan import expand_word, scan_commands, with_folders
 from toh_cli.tools.read import digest, open_regular
 from toh_cli.tools.tool import MAX_OUTPUT_BYTES, ToolContext
 

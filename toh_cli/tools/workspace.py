@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import asyncio
+import os
+import re
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from toh_cli.core.paths import find_program, is_within, real_path, relative_if_inside, worktrees_dir
-from toh_cli.core.project import originals
+from toh_cli.core.paths import (
+    find_program,
+    is_within,
+    real_path,
+    relative_if_inside,
+    repository_root,
+    worktrees_dir,
+)
+from toh_cli.core.project import Project, originals
 from toh_cli.core.secrets import Redactor
+from toh_cli.core.storage import read_small_text
 from toh_cli.core.text import well_formed
 from toh_cli.tools.jobs import Job, Jobs
 from toh_cli.tools.output import SavedOutputs
-from toh_cli.tools.permissions.paths import PathPolicy
+from toh_cli.tools.permissions.paths import GuardedFiles, PathPolicy
 from toh_cli.tools.process import Watchdog
 from toh_cli.tools.temp_folder import TempFolder
 
 if TYPE_CHECKING:
     from toh_cli.core.file_tree import FileTree
-    from toh_cli.tools.guarded_files import GuardedFiles
     from toh_cli.tools.masking import ResultRedactor
     from toh_cli.tools.permissions import Permissions
     from toh_cli.tools.sandbox.confinement import Sandbox
@@ -41,6 +51,10 @@ _NON_INTERACTIVE = {
 }
 # One would send `cd` somewhere other than where it was judged to go; the other names the user's terminal.
 _UNSET = frozenset({"CDPATH", "GPG_TTY"})
+
+_SITE_FOLDERS = "lib/python*/*-packages"
+# setuptools writes a module with a table from each package's name to its path.
+_MAPPED_PATH = r"""['"][\w.]+['"]: ['"](/[^'"]+)['"]"""
 
 
 class Workspace:
@@ -70,7 +84,6 @@ class Workspace:
         """For a command in a worktree or an attempt's copy. Not for a hook, since the model writes there."""
         if not (originals or is_within(self.root, worktrees_dir())):
             return {}
-        from toh_cli.tools.editable_installs import python_path_for
 
         return {"PYTHONPATH": path} if (path := python_path_for(self.root)) else {}
 
@@ -104,8 +117,6 @@ class Workspace:
         return self._trees[root]
 
     def guarded_files(self, root: Path) -> GuardedFiles:
-        from toh_cli.tools.guarded_files import GuardedFiles
-
         if self.parent:
             return self.parent.guarded_files(root)
         return self._guarded_files.setdefault(root, GuardedFiles(self.tree(root)))
@@ -147,3 +158,26 @@ class Workspace:
             await self.release_jobs()
         finally:  # In a thread, since it waits for processes and deletes the sandbox's files.
             await asyncio.shield(asyncio.to_thread(self._cleanup.close))
+
+
+def python_path_for(root: Path) -> str:
+    """A PYTHONPATH with which imports find this checkout's code first. Empty if none is needed."""
+    top = repository_root(root) or root
+    main = Project.of(top).main_folder
+    inherited = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    folders = map(real_path, (*filter(os.path.isabs, inherited), *_import_folders(main, root)))
+    moved = (top / folder.relative_to(main) for folder in folders if is_within(folder, main))
+    own = [str(folder) for folder in dict.fromkeys(moved) if folder.is_dir()]
+    return os.pathsep.join([*own, *inherited]) if own else ""
+
+
+def _import_folders(main: Path, root: Path) -> Iterator[str]:
+    """Those that installers have added to the Pythons on PATH, and to the project's own."""
+    prefixes = [Path(folder).parent for folder in os.get_exec_path()]
+    for folder in {main, Project.of(root).main_folder}:
+        prefixes += (marker.parent for marker in folder.glob("*/pyvenv.cfg"))
+    for site in (site for prefix in dict.fromkeys(prefixes) for site in prefix.glob(_SITE_FOLDERS)):
+        for file in site.glob("*.pth"):
+            yield from filter(os.path.isabs, read_small_text(file).splitlines())
+        for file in site.glob("__editable__*_finder.py"):
+            yield from map(os.path.dirname, re.findall(_MAPPED_PATH, read_small_text(file)))

@@ -16,9 +16,9 @@ from toh_cli.core.events import ApprovalRequest, ApprovalRequested, ApprovalResp
 from toh_cli.core.options import AgentMode, Mode
 from toh_cli.core.paths import real_path
 from toh_cli.core.secrets import Redactor
-from toh_cli.tools.permissions.deny import DenyRules
 from toh_cli.tools.permissions.paths import PROTECTED, SECRET, PathPolicy, holds_home
 from toh_cli.tools.permissions.rules import (
+    DenyRules,
     Rule,
     RuleInfo,
     RuleSource,

@@ -3,26 +3,48 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from toh_cli.core.paths import relative_if_inside, repository_root
+from toh_cli.core.git import tracked_files
+from toh_cli.core.paths import real_path, relative_if_inside, repository_root
 from toh_cli.core.shell_syntax import UNKNOWN, Redirect, Word, parse_command
-from toh_cli.tools.permissions import git_guard
-from toh_cli.tools.permissions.deny import MAX_SEARCHED_PATHS, DenyRules, entries_below
-from toh_cli.tools.permissions.expansion import expand_word, folders_entered, with_folders
-from toh_cli.tools.permissions.exposure import exposed_files
-from toh_cli.tools.permissions.paths import PathPolicy, holds_home
-from toh_cli.tools.permissions.readers import Reading, what_it_reads
-from toh_cli.tools.permissions.rules import Rule, rule_for_command
-from toh_cli.tools.permissions.shell_scan import ScannedCommand, scan_commands
+from toh_cli.tools.permissions.paths import PathPolicy, holds_home, runs_only_git
+from toh_cli.tools.permissions.readers import (
+    Reading,
+    files_of_commits,
+    mentions_git,
+    what_it_reads,
+    without_global_options,
+)
+from toh_cli.tools.permissions.rules import (
+    MAX_SEARCHED_PATHS,
+    DenyRules,
+    Rule,
+    entries_below,
+    rule_for_command,
+)
+from toh_cli.tools.permissions.shell_scan import (
+    ScannedCommand,
+    Step,
+    expand_word,
+    folders_entered,
+    scan_commands,
+    steps_of,
+    with_folders,
+)
 
 _BUILTINS = frozenset({"echo", "printf", "true", "false", ":", "[", "[[", "test", "read", "exit", "break"})
 _HARMLESS_WRAPPERS = frozenset({"timeout", "time", "nice", "env", "command", "xargs", "sh", "bash"})
 # Those of a script, and those that only change how text is shown. Any other may choose a program.
 _HARMLESS_VARIABLE = r"(?!\w+\+?=)|([a-z]\w*|LC_\w+|LANG|TZ|IFS|COLUMNS|NO_COLOR)\+?=|\w*PAGER=cat$"
+
+_CUTS_WORDS = r"\$\{\w+[^\w}]|\bIFS=\S|\bxargs\b.* (-d|--delim)"
+# With an object's id, a pattern or one of these options, the paths do not say what git prints.
+_ANY_FILE = r"[0-9a-f]{4,}|--full-diff|--follow|:.*|[^-].*[*?\[].*|.*\0.*|\*.*"
 
 
 class Violation(NamedTuple):
@@ -101,7 +123,7 @@ class CommandJudge(Struct, frozen=True):
         if not words[0].literal or not (arguments := self._arguments(words, folder)):
             return False
         if is_git := arguments[0] == "git":
-            arguments, folder, is_harmless = git_guard.without_global_options(arguments, folder)
+            arguments, folder, is_harmless = without_global_options(arguments, folder)
             if not is_harmless:
                 return False
         if not (reading := what_it_reads(arguments, sandboxed=self.sandboxed)) or not self._may_read(folder):
@@ -201,11 +223,9 @@ class CommandJudge(Struct, frozen=True):
 
     def _allows_git(self, reading: Reading, folder: Path) -> bool:
         top = repository_root(folder) or folder
-        if not self._may_read(top) or not (
-            self.sandboxed or git_guard.runs_only_git(folder, self.policy.root)
-        ):
+        if not self._may_read(top) or not (self.sandboxed or runs_only_git(folder, self.policy.root)):
             return False
-        files = git_guard.files_of_commits([*reading.paths, *reading.values], folder)
+        files = files_of_commits([*reading.paths, *reading.values], folder)
         return all(self._may_read(self._resolve(file)) for file in files)
 
 
@@ -216,3 +236,56 @@ def _is_filler(words: list[Word]) -> bool:
     if words[0].text == "printf":  # With `-v` or `%n` it would set a variable.
         return len(words) > 1 and bool(re.fullmatch(r"(?!-v)([^%]|%[sd])*", words[1].text))
     return words[0].text in ("echo", "true")
+
+
+def exposed_files(script: str, policy: PathPolicy, *, sandboxed: bool) -> Iterator[Path]:
+    """The secret files whose lines `script` may change. A folder stands for those not yet looked for."""
+    steps = list(steps_of(script, policy.root))
+    # With loops, substitutions or inner commands, any command may see the output of any other.
+    has_inner = any(step.command.is_wrapper or step.command.program == "find" for step in steps)
+    is_plain = parse_command(script) and not has_inner
+    cuts_words = re.search(_CUTS_WORDS, script)
+    for pipeline in (list(group) for _, group in groupby(steps, lambda step: is_plain and step.pipeline)):
+        for step in pipeline if cuts_words or any(map(_rewrites, pipeline)) else ():
+            files = filter(os.path.exists, _below(_opened(step), policy.files_with_secrets))
+            if step.reading and step.reading.shows == "history":
+                yield from _printed_by_git(step, step.reading.paths, policy)
+            elif not sandboxed:
+                yield from files
+            elif mentions_git(script):  # Only then does the sandbox show the tracked ones.
+                yield from (file for file in files if tracked_files(file.parent, policy.root, [file]))
+
+
+def _rewrites(step: Step) -> bool:
+    if step.command.program in ("read", "printf"):
+        return step.command.program == "read" or UNKNOWN in "".join(step.arguments)
+    return bool(step.reading and step.reading.rewrites)
+
+
+def _opened(step: Step) -> list[Path]:
+    """The files and folders whose content it may print."""
+    names = [each.target.text for each in step.command.redirects if each.access == "read"]
+    if (reading := step.reading) and not reading.only_counts:
+        names += (*step.printed, *(UNKNOWN for script in reading.scripts if "getline" in script))
+    return [Path("/") if UNKNOWN in name else real_path(step.folder / name) for name in names]
+
+
+def _printed_by_git(step: Step, operands: list[str], policy: PathPolicy) -> list[Path]:
+    top = repository_root(step.folder) or step.folder
+    in_commits = files_of_commits(operands, step.folder)
+    # Before a `--`, what looks like a path may be the value of a long option.
+    has_paths = "--" in step.arguments[:-1] or (
+        any(os.path.exists(step.folder / name) for name in operands)
+        and not any(each.startswith("--") for each in step.arguments)
+    )
+    is_limited = has_paths or (in_commits and len(in_commits) == len(operands))
+    places = [real_path(path) for path in (*in_commits, *(step.folder / name for name in operands))]
+    if not is_limited or any(re.fullmatch(_ANY_FILE, each) for each in step.arguments):
+        places = [top]
+    if top not in policy.committed_secrets:
+        return list(filter(os.path.isdir, places))
+    return _below(places, policy.committed_secrets[top])
+
+
+def _below(places: list[Path], files: frozenset[Path]) -> list[Path]:
+    return sorted(file for file in files if any(map(file.is_relative_to, places)))

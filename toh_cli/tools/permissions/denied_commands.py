@@ -8,16 +8,20 @@ from pathlib import Path
 
 from toh_cli.core.paths import real_path
 from toh_cli.core.shell_syntax import UNKNOWN, Word, parse_command
-from toh_cli.tools.permissions import git_guard
-from toh_cli.tools.permissions.deny import DenyRules
-from toh_cli.tools.permissions.expansion import (
+from toh_cli.tools.permissions.readers import (
+    files_in_question,
+    without_global_options,
+)
+from toh_cli.tools.permissions.rules import DenyRules, Rule, routine_prefix
+from toh_cli.tools.permissions.shell_scan import (
+    SHELLS,
+    ScannedCommand,
     Step,
     expand_word,
     likely_arguments,
+    scan_commands,
     steps_of,
 )
-from toh_cli.tools.permissions.rules import Rule, routine_prefix
-from toh_cli.tools.permissions.shell_scan import SHELLS, ScannedCommand, scan_commands
 
 _NAME_NO_FILES = frozenset({"echo", "printf", "cd", "pushd", "test", "[", "[[", "export"})
 _INTERPRETERS = r"python[\d.]*|node|deno|bun|ruby|perl|php|lua"
@@ -59,7 +63,7 @@ def rule_against_search(script: str, denied: DenyRules, root: Path, *, sandboxed
         reading, folder = step.reading, step.folder
         found: Iterable[str] = ()
         if reading and reading.shows == "history":
-            files = git_guard.files_in_question(reading.paths, folder)
+            files = files_in_question(reading.paths, folder)
             found = (denied.for_path("read", file) for file in files)
         elif reading and step.command.program == "find":
             listed += [folder / name for name in reading.paths or ["."] if UNKNOWN not in name]
@@ -99,7 +103,7 @@ def _matches(rule: list[Word], command: ScannedCommand, mentioned: set[str]) -> 
     arguments += likely_arguments(command.words[1:], Path("/"), wildcards=False)
     if name == "git" and wanted and not wanted[0].startswith("-"):
         is_aliased = any(each.startswith("alias.") for each in arguments)
-        (_, *arguments), _, _ = git_guard.without_global_options([name, *arguments], Path("/"))
+        (_, *arguments), _, _ = without_global_options([name, *arguments], Path("/"))
         arguments = [UNKNOWN, *arguments] if is_aliased else arguments
     stand_ins = mentioned if any(UNKNOWN in each for each in arguments) else set()
     if not all(_has_option([*arguments, *stand_ins], each) for each in wanted if each.startswith("-")):

@@ -1,20 +1,27 @@
 """Which files are ordinary, and which need more care. Every file tool and the sandbox go by this."""
 
+from __future__ import annotations
+
 import os
 import re
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from itertools import groupby
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
 from toh_cli.core.git import git_folders, query_git
-from toh_cli.core.paths import is_within, real_path
+from toh_cli.core.paths import is_within, real_path, repository_root, up_to_repository_root
 from toh_cli.core.project import owning_folder
 from toh_cli.tools.temp_folder import TempFolder, is_free_in_tmp, name_in_tmp
 from toh_cli.tools.visibility import Visibility, home_folders
+
+if TYPE_CHECKING:
+    from toh_cli.core.file_tree import FileTree
 
 # In lower case, with one wildcard at most. Case is ignored because macOS opens `.ENV` as `.env`.
 _SECRET_NAMES = (
@@ -58,12 +65,16 @@ SOURCE_CODE = (
     r"(?i)secrets\.(.*\.)?(py[ic]?|[cm]?[jt]sx?|go|rs|rb|java|kt|scala|swift|c|cc|cpp|h|hpp|cs|php|exs?|dart"
     r"|lua|vue|svelte|css|html|mdx?|rst|tf|nix|proto|sql|map|class|o)"
 )
+# Diff drivers, filters and signature checkers, which no setting turns off as a class.
+_PROGRAM_SETTING = rb"(?i)\b(external|command|textconv|clean|process|program)\s*=|\[include"
 _MAX_LINKS = 40  # As many as Linux follows.
 _VISIBILITY_SECONDS = 10  # After which a newly installed toolchain is found.
 
 OUTSIDE = "outside the workspace"
 SECRET = "a secret file"
 PROTECTED = "part of git's or an agent's settings"
+
+_IN_SECRET_FOLDER = re.compile(f"(?i)(^|/)({'|'.join(map(re.escape, SECRET_FOLDERS))})/")
 
 
 def is_secret_name(name: str) -> bool:
@@ -109,6 +120,19 @@ def links_to(path: Path) -> Iterator[Path]:
 
 def holds_home(folder: Path) -> bool:
     return folder == folder.parent or any(is_within(real_path(home), folder) for home in home_folders())
+
+
+def runs_only_git(folder: Path, root: Path) -> bool:
+    """Whether no settings of a repository could make even `git status` in `folder` run another program."""
+    if repository_root(folder) != repository_root(root):
+        return False
+    # A clone can hold a bare repository with its own settings, and only git 2.38 can be told to skip it.
+    inside = up_to_repository_root(folder) if repository_root(folder) else [folder, *folder.parents]
+    if any(os.path.isfile(each / "HEAD") and each not in git_folders(root) for each in inside):
+        return False
+    names = ("config", "config.worktree", "modules/*/config", "modules/*/*/config")
+    files = (file for each in git_folders(folder) for name in names for file in each.glob(name))
+    return not any(re.search(_PROGRAM_SETTING, file.read_bytes()) for file in files if os.path.isfile(file))
 
 
 class PathPolicy:
@@ -255,3 +279,48 @@ class PathPolicy:
         """Whether `path` is in a part of a private folder that is meant to be read, as skills are."""
         parts = (place for place in (self.repository, *self.readable) if private in place.parents)
         return any(is_within(path, part) for part in parts)
+
+
+class GuardedFiles:
+    """Its methods block, the first time for as long as the tree's walk takes."""
+
+    def __init__(self, tree: FileTree) -> None:
+        self.tree = tree
+        self._lock = threading.Lock()
+        self._mark: int | None = None
+        self._found: set[str] = set()
+
+    def secret_files(self, policy: PathPolicy) -> list[Path]:
+        """Real paths. That of a link with a secret name can be anywhere."""
+        files = (path for path in self._paths() if path.name not in PROTECTED_NAMES and os.path.isfile(path))
+        return [real for path in files if policy.is_secret(real := policy.follow(path))]
+
+    def protected(self) -> list[Path]:
+        return [path for path in self._paths() if path.name in PROTECTED_NAMES and not path.is_symlink()]
+
+    def _paths(self) -> list[Path]:
+        with self._lock:
+            if self._mark is None:
+                self._mark, changed = self.tree.mark(), list(self._candidates())
+            else:
+                changes = self.tree.changes_since(self._mark)
+                self._mark, changed = changes.mark, list(changes.paths)
+            # A path stays while it exists, even if the tree has since stopped listing its folder.
+            found = self._found.union(filter(_is_guarded, changed))
+            self._found = {path for path in found if os.path.lexists(f"{self.tree.root}/{path}")}
+            return [self.tree.root / path for path in sorted(self._found)]
+
+    def _candidates(self) -> Iterator[str]:
+        """Most folders can be ruled out at a glance, which is much faster than judging each name."""
+        for folder, names in self.tree.folders().items():
+            start = f"{folder}/" if folder else ""
+            is_protected = not names.keys().isdisjoint(PROTECTED_NAMES)
+            if is_protected or _IN_SECRET_FOLDER.search(start) or may_have_secret_name(names):
+                yield from (start + name for name in names)
+
+
+def _is_guarded(path: str) -> bool:
+    name = path.rpartition("/")[2]
+    if name in PROTECTED_NAMES or is_secret_name(name):
+        return True
+    return (path[0] == "." or "/." in path) and bool(_IN_SECRET_FOLDER.search(path))

@@ -4,16 +4,25 @@ Without a sandbox every option must be known to be harmless. In one with nothing
 harm, so only those that would fail there are refused, and the user is asked instead.
 """
 
+import os
 import re
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from itertools import takewhile
+from pathlib import Path
 from typing import Literal, NamedTuple
 
+from toh_cli.core.git import tracked_files
+from toh_cli.core.paths import real_path, repository_root
 from toh_cli.core.shell_syntax import UNKNOWN, parse_command, redirects_into_a_file
 
 # What a command prints of its paths. "folders" and "history" take in the files that are below them.
 Shows = Literal["names", "files", "folders", "history"]
+
+_OPTIONS_WITH_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
+_HARMLESS_OPTION = (
+    r"(?s)-P|--no-pager|--no-optional-locks|-C .*|-c (color\.\w+=\w+|core\.(pager=cat|quote[pP]ath=\w+))"
+)
 
 
 class Reading(NamedTuple):
@@ -344,3 +353,40 @@ def _sed_script() -> str:
     )
     command = rf"(?:{'|'.join(substitutions)}|[=DFGHNPdghlnpxz]|[Qq]\d*|[:Tbt] ?\w*+)(?= *(?:[;}}\n]|\Z))"
     return rf"(?:[\s;}}]|(?:{address}(?: *, *{address})?)? *!? *(?:\{{|{command}))*+"
+
+
+def without_global_options(arguments: list[str], folder: Path) -> tuple[list[str], Path, bool]:
+    """A git command without the options before its subcommand, and the folder that it works in.
+
+    The last value says whether those options were harmless.
+    """
+    rest, is_harmless = arguments[1:], True
+    while rest and rest[0].startswith("-"):
+        option = rest.pop(0)
+        value = rest.pop(0) if option in _OPTIONS_WITH_VALUE and rest else ""
+        folder = real_path(folder / value) if option == "-C" else folder
+        is_harmless &= bool(re.fullmatch(_HARMLESS_OPTION, f"{option} {value}".strip()))
+    return [arguments[0], *rest], folder, is_harmless
+
+
+def files_of_commits(arguments: list[str], folder: Path) -> list[Path]:
+    """To git, what follows a colon is a file of a commit, or a pattern that starts at the top."""
+    top = repository_root(folder) or folder
+    names = (
+        argument.rpartition(":")[2]
+        for argument in arguments
+        if re.fullmatch(r"[^\0]*:(?![!^(])[^\0]*", argument)
+    )
+    return [(folder if name.startswith(("./", "../")) else top) / name.lstrip("/") for name in names]
+
+
+def files_in_question(arguments: list[str], folder: Path) -> list[str]:
+    """The files that a git command with these operands is about: those that it names, or else all."""
+    top = repository_root(folder) or folder
+    named = (*files_of_commits(arguments, folder), *(folder / each for each in arguments if "\0" not in each))
+    places = (real_path(path) for path in named if os.path.exists(path))
+    return tracked_files(top, top, (place for place in places if place.is_relative_to(top)))
+
+
+def mentions_git(script: str) -> bool:
+    return bool(re.search(r"\bgit\b", script))

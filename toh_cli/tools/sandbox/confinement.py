@@ -5,31 +5,54 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
+from functools import cached_property
 from itertools import filterfalse
 from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
 from msgspec import Struct
 
 from toh_cli.core import paths
+from toh_cli.core.errors import TohError
+from toh_cli.core.git import git_folders, tracked_files
 from toh_cli.core.paths import is_within, real_path
+from toh_cli.core.project import Project
 from toh_cli.core.secrets import is_credential_variable
-from toh_cli.tools.guarded_files import GuardedFiles
+from toh_cli.core.storage import PRIVATE, Versioned, read_document, write_atomically
 from toh_cli.tools.permissions import Permissions
-from toh_cli.tools.permissions.git_guard import mentions_git
-from toh_cli.tools.permissions.paths import AGENT_NAMES, holds_home
+from toh_cli.tools.permissions.paths import AGENT_NAMES, GuardedFiles, PathPolicy, holds_home
+from toh_cli.tools.permissions.readers import mentions_git
 from toh_cli.tools.permissions.rules import RuleInfo
 from toh_cli.tools.process import Launch
 from toh_cli.tools.sandbox import working_backend
-from toh_cli.tools.sandbox.backend import Backend, NoSandbox
-from toh_cli.tools.sandbox.layout import link_targets, places_outside, plan_layout, secret_files_in
+from toh_cli.tools.sandbox.layout import (
+    Backend,
+    NoSandbox,
+    link_targets,
+    places_outside,
+    plan_layout,
+    secret_files_in,
+)
 from toh_cli.tools.sandbox.notes import Explainer
-from toh_cli.tools.sandbox.secret_access import Identity, SecretAccess, file_identity
 from toh_cli.tools.visibility import INSTALLED_IN_CACHE, user_cache
 
 _MAX_OUTSIDE_FOLDERS = 2000  # Of those that skills and rules show. Each command waits for their search.
 _OWN_NETWORK_NOTE = "[In this sandbox other commands cannot reach a job's ports. Start both in one command.]"
+
+_VERSION = 1
+_MAX_MADE = 1000
+
+
+class Identity(NamedTuple):
+    """Of one version of a file. A move keeps it."""
+
+    inode: int = 0
+    written: int = 0
+    size: int = 0
 
 
 class _Snapshot(Struct, frozen=True):
@@ -250,3 +273,88 @@ def _link_installed_caches(temp: Path) -> None:
             if os.path.isdir(installed := user_cache() / name) and not name.startswith("uv/"):
                 (cache / name).parent.mkdir(exist_ok=True)
                 (cache / name).symlink_to(installed)
+
+
+class _Record(Versioned):
+    was_asked: bool = False
+    # The user may put real values in a file that a command made, and it is then no longer the command's.
+    made: list[Identity] = msgspec.field(default_factory=list)
+
+
+def file_identity(path: Path) -> Identity:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return Identity()
+    return Identity(status.st_ino, status.st_mtime_ns, status.st_size)
+
+
+class SecretAccess:
+    """Its methods block."""
+
+    def __init__(self, policy: PathPolicy) -> None:
+        self._policy = policy
+        self._lock = threading.Lock()
+        self._tracked: dict[Path, tuple[object, set[Path]]] = {}  # By repository, with what it depends on.
+
+    @property
+    def was_asked(self) -> bool:
+        return self._record.was_asked
+
+    def note_asked(self) -> None:
+        with self._lock:
+            self._record.was_asked = True
+            self._save()
+
+    def made(self, files: dict[Path, Identity]) -> set[Path]:
+        made = set(self._record.made) if files else set()
+        return {file for file, identity in files.items() if identity in made}
+
+    def note_made(self, before: dict[Path, Identity], after: dict[Path, Identity]) -> None:
+        """Compare the secret files around a command. One that it only moved or changed stays what it was."""
+        others, known = before.keys() - self.made(before), set(before.values())
+        new = [
+            identity
+            for file, identity in after.items()
+            if identity not in known and file not in others and self._policy.is_in_workspace(file)
+        ]
+        if new:
+            with self._lock:
+                self._record.made = [*self._record.made, *new][-_MAX_MADE:]
+                self._save()
+
+    def tracked(self, files: Iterable[Path], new_repositories: Collection[Path]) -> set[Path]:
+        """A repository that a command made proves nothing, since the command chose what it tracks."""
+        by_repository = defaultdict(list)
+        for file in files:
+            if top := paths.repository_root(file.parent):
+                by_repository[top].append(file)
+        tracked: set[Path] = set()
+        for top, inside in by_repository.items():
+            is_ours = any(top.is_relative_to(each) or each.is_relative_to(top) for each in self._policy.tops)
+            if is_ours and top / ".git" not in new_repositories:
+                tracked |= self._tracked_in(top, inside)
+        return tracked
+
+    def _tracked_in(self, top: Path, files: list[Path]) -> set[Path]:
+        state = (file_identity(git_folders(top)[0] / "index"), files)
+        if self._tracked.get(top, (None,))[0] != state:
+            self._tracked[top] = (state, set(map(Path, tracked_files(top, self._policy.root, files))))
+        return self._tracked[top][1]
+
+    @cached_property
+    def _record(self) -> _Record:
+        for folder in Project.of(self._policy.root).folders:
+            with suppress(ValueError, OSError, TohError):  # Without it, the user is only asked again.
+                if record := read_document(_file(folder), _Record, _VERSION):
+                    return record
+        return _Record(_VERSION)
+
+    def _save(self) -> None:
+        with suppress(TohError):  # A read-only home must not stop a command.
+            file = _file(Project.of(self._policy.root).main_folder)
+            write_atomically(file, msgspec.json.encode(self._record), PRIVATE)
+
+
+def _file(folder: Path) -> Path:
+    return paths.data_dir() / "sandbox" / f"{paths.name_for(folder)}.json"

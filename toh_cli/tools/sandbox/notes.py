@@ -11,7 +11,7 @@ from msgspec import Struct
 from toh_cli.core.paths import real_path, relative_if_inside
 from toh_cli.core.text import listed
 from toh_cli.tools.permissions.paths import PathPolicy
-from toh_cli.tools.sandbox.backend import Layout
+from toh_cli.tools.sandbox.layout import Layout
 from toh_cli.tools.temp_folder import TMP, name_in_tmp
 
 # Phrases in lower case. To look for each in a long output is far quicker than one pattern is.
