@@ -22,8 +22,7 @@ from toh_cli.cli import one_shot
 from toh_cli.cli.main import main
 from toh_cli.cli.output import console, redactor
 from toh_cli.net.client import HttpClient
-from toh_cli.providers import catalog
-from toh_cli.providers.accounts import oauth
+from toh_cli.providers import catalog, oauth
 
 LOOPBACK = {None, "127.0.0.1", "::1", "localhost", b"127.0.0.1", b"localhost"}
 

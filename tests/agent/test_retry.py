@@ -3,7 +3,7 @@ from support.agent import MODEL, QUICK_RETRY, collect, new_agent, turn
 from support.chat import DONE, call, calls, delta, says
 from support.server import Reply, refusal
 
-from toh_cli.config.tables import RetrySettings
+from toh_cli.config.settings import RetrySettings
 from toh_cli.core.errors import TohError
 from toh_cli.core.events import Notice, Retrying
 from toh_cli.transports.send import retry_delay

@@ -7,10 +7,9 @@ from support.tools import git, make_files
 from support.trust import asks, trust_all
 
 from toh_cli.config.claude_rules import read_rule
-from toh_cli.config.programs import Program
 from toh_cli.config.project import deny_rules, settings_for, settings_items, trust_request
 from toh_cli.config.settings import load_settings
-from toh_cli.config.trust import revoke_trust
+from toh_cli.config.trust import Program, revoke_trust
 from toh_cli.core.errors import TohError
 
 TOKEN = "ghp_Dummy7Qx2Lm9Vt4Rz8Kp3Wn6Dummy7Qx2Lm9"

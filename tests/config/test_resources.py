@@ -5,11 +5,10 @@ from support.tools import make_files
 from support.trust import asks, trust_all
 from support.waiting import wait_for
 
-from toh_cli.config import front_matter_cache, markdown_files
+from toh_cli.config import markdown_files
+from toh_cli.config.commands import fill_in, resource_items
 from toh_cli.config.markdown_files import split_front_matter
-from toh_cli.config.resource_trust import resource_items
 from toh_cli.config.resources import Resources
-from toh_cli.config.templates import fill_in
 
 
 def read(root):
@@ -170,7 +169,7 @@ def test_a_commands_arguments_find_their_place(body, arguments, prompt):
 
 
 def test_of_a_large_folder_only_what_has_changed_is_read_again(home, workspace, monkeypatch):
-    monkeypatch.setattr(front_matter_cache, "_is_settled", lambda _: True)
+    monkeypatch.setattr(markdown_files, "_is_settled", lambda _: True)
     make_files(home, {f"agents/{n}.md": f"---\ndescription: old\ntools: Read\n---\n{n}" for n in range(20)})
     read(workspace)
     wait_for(lambda: list(home.glob("cache/front-matter/*/" + "[0-9a-f]" * 16)))

@@ -2,7 +2,8 @@ import stat
 
 import pytest
 
-from toh_cli.config.settings import editing_settings, load_settings
+from toh_cli.config.editing import editing_settings
+from toh_cli.config.settings import load_settings
 from toh_cli.core.errors import TohError
 
 PASTED_KEY = "sk-pasted-0123456789abcdef"

@@ -14,8 +14,8 @@ from support.program import DEEPSEEK, start
 from support.waiting import wait_for
 
 import toh_cli
-from toh_cli.config.chat_mode import saved_chat_mode
 from toh_cli.config.credentials import delete_key, stored_keys
+from toh_cli.config.project import saved_chat_mode
 from toh_cli.config.settings import load_settings
 from toh_cli.config.trust import TrustItem, is_trusted
 from toh_cli.providers import catalog
@@ -30,7 +30,7 @@ VERSIONS = ["first\n" * 20_000, "second\n" * 20_000]
 # Each rewrites one of toh's own files without pause, so that a kill is likely to land inside a write.
 WRITERS = {
     "settings": """
-from toh_cli.config.settings import editing_settings
+from toh_cli.config.editing import editing_settings
 def write(n):
     with editing_settings() as document:
         document["model"] = f"deepseek/m{n}"
@@ -71,7 +71,7 @@ def write(n):
 """,
     "mode": """
 from pathlib import Path
-from toh_cli.config.chat_mode import save_chat_mode
+from toh_cli.config.project import save_chat_mode
 def write(n):
     save_chat_mode(Path.cwd(), "auto")
 """,

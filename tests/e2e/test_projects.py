@@ -9,8 +9,8 @@ from support.tools import git, make_files
 from support.trust import asks, trust_all
 
 import toh_cli
+from toh_cli.config.commands import is_model_trusted
 from toh_cli.config.project import trust_request
-from toh_cli.config.resource_trust import is_model_trusted
 from toh_cli.config.resources import Resources
 from toh_cli.config.trust import revoke_trust
 from toh_cli.sessions import store

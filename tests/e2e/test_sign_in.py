@@ -100,7 +100,7 @@ def test_a_signal_during_a_refresh_does_not_lose_the_new_token(plan, stop):
 
 @pytest.mark.parametrize(
     ("model", "needed"),
-    [("deepseek/deepseek-flash", set()), ("chatgpt/gpt-6.1-sol", {"tokens", "oauth"})],
+    [("deepseek/deepseek-flash", set()), ("chatgpt/gpt-6.1-sol", {"accounts", "oauth"})],
 )
 def test_a_turn_imports_no_more_of_sign_in_than_it_uses(plan, model, needed):
     run = subprocess.run(
@@ -110,5 +110,5 @@ def test_a_turn_imports_no_more_of_sign_in_than_it_uses(plan, model, needed):
     )
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.decode().splitlines()}
     assert "toh_cli.providers.auth" in imported
-    assert {name.rpartition(".")[2] for name in imported if ".accounts." in name} == needed
+    assert {name.rpartition(".")[2] for name in imported} & {"accounts", "oauth", "jwt"} == needed
     assert not {"jwt", "cryptography", "toh_cli.manage.login"} & imported

@@ -18,9 +18,8 @@ from support.tools import make_files
 from support.trust import asks
 
 from toh_cli.agent.agent import Agent
-from toh_cli.config.chat_mode import saved_chat_mode
-from toh_cli.config.project import settings_for
-from toh_cli.config.resource_trust import is_model_trusted
+from toh_cli.config.commands import is_model_trusted
+from toh_cli.config.project import saved_chat_mode, settings_for
 from toh_cli.config.resources import Resources
 from toh_cli.config.settings import load_settings
 from toh_cli.core.project import Project

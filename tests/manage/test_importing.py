@@ -246,6 +246,6 @@ def test_keys_are_taken_back_when_the_settings_cannot_be_written(cli, home, monk
         raise OSError(28, "No space left on device")
 
     write(SOURCES["pi"][2])
-    monkeypatch.setattr("toh_cli.config.settings.write_atomically", full_disk)
+    monkeypatch.setattr("toh_cli.config.editing.write_atomically", full_disk)
     cli("providers", "import", "pi", "--yes", status=1)
     assert files_holding(home, KEY) == []

@@ -9,7 +9,7 @@ from support.providers import files_holding, sent_key, serve_models
 from support.server import json_reply, refusal
 from support.streams import responses
 
-from toh_cli.config import os_keyring as keyring_module
+from toh_cli.config import credentials
 from toh_cli.config.credentials import stored_keys
 from toh_cli.config.settings import load_settings
 from toh_cli.core.errors import TohError
@@ -52,8 +52,8 @@ def test_a_variable_leaves_the_keyring_untouched(login, os_keyring, monkeypatch)
 
 def test_a_silent_keyring_is_given_up_on(login, cli, os_keyring, monkeypatch):
     login()
-    monkeypatch.setattr(keyring_module, "TIME_LIMIT", 0.05)
-    monkeypatch.setattr(keyring_module, "_unanswered", [])
+    monkeypatch.setattr(credentials, "KEYRING_TIME_LIMIT", 0.05)
+    monkeypatch.setattr(credentials, "_unanswered", [])
     os_keyring.answering.clear()
     with pytest.raises(TohError, match="did not answer"):
         sent_key("deepseek/m")
@@ -70,14 +70,14 @@ def test_a_keyring_that_keeps_nothing_is_not_believed(login, os_keyring):
 
 async def test_the_null_keyring_is_not_named_as_one_in_use(os_keyring):
     keyring.set_keyring(null.Keyring())
-    with pytest.raises(keyring_module.KeyringUnavailable, match="turned off"):
-        await keyring_module.backend_name()
+    with pytest.raises(credentials.KeyringUnavailable, match="turned off"):
+        await credentials.keyring_name()
 
 
 def test_a_keyring_that_hangs_on_import_does_not_keep_toh_from_exiting(login, workspace, monkeypatch):
     (workspace / "stuck.py").write_text("import time\ntime.sleep(300)")
     (workspace / "sitecustomize.py").write_text(
-        "from toh_cli.config import os_keyring\nos_keyring.TIME_LIMIT = 0.3"
+        "from toh_cli.config import credentials\ncredentials.KEYRING_TIME_LIMIT = 0.3"
     )
     monkeypatch.setenv("PYTHONPATH", str(workspace))
     monkeypatch.setenv("PYTHON_KEYRING_BACKEND", "stuck.Keyring")

@@ -10,8 +10,7 @@ from support.scenes import user
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Message, ToolResult, ToolSpec
 from toh_cli.core.secrets import Redactor
-from toh_cli.providers.model import Model
-from toh_cli.providers.route import Route
+from toh_cli.providers.route import Model, Route
 from toh_cli.transports.accumulator import MessageAccumulator
 from toh_cli.transports.history import derive_history
 from toh_cli.transports.request import Request, encode_body

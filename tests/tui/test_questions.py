@@ -10,7 +10,7 @@ from support.chat_view import plain_chat, settled
 from support.program import DEEPSEEK
 from support.waiting import until
 
-from toh_cli.config.chat_mode import save_chat_mode, saved_chat_mode
+from toh_cli.config.project import save_chat_mode, saved_chat_mode
 from toh_cli.core.events import ApprovalRequest
 from toh_cli.core.messages import Text
 from toh_cli.tools.permissions.rules import saved_rules

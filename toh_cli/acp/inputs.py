@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from acp import schema
 
-from toh_cli.config.tables import McpSettings, SuppliedMcpSettings
+from toh_cli.config.settings import McpSettings, SuppliedMcpSettings
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Note, Text, UserMessage, UserPart
 from toh_cli.core.paths import relative_if_inside

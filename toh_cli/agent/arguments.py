@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from toh_cli.agent.turn import Hooks
-from toh_cli.config.tables import McpSettings
+from toh_cli.config.settings import McpSettings
 from toh_cli.core.events import ApprovalRequest, ApprovalResponse
 from toh_cli.core.messages import UserPart
 from toh_cli.core.options import Options

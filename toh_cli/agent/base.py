@@ -24,7 +24,7 @@ from toh_cli.agent.turn import Hooks, TurnContext
 from toh_cli.agent.turn_builder import TurnBuilder
 from toh_cli.config.project import deny_rules
 from toh_cli.config.resources import Subagent
-from toh_cli.config.tables import McpSettings
+from toh_cli.config.settings import McpSettings
 from toh_cli.core import events
 from toh_cli.core.commands import BTW, PLAN, split_command
 from toh_cli.core.errors import Hint, TohError, explain_and_log, suggest

@@ -10,11 +10,10 @@ from typing import Self
 from msgspec import Struct
 
 from toh_cli.agent.turn import TurnContext
+from toh_cli.config.commands import Piece, allow_rules, fill_in, may_run_and_allow
 from toh_cli.config.markdown_files import IS_PRIVATE, Unusable, check_inside, project_folders
 from toh_cli.config.project import REVIEW_TRUST
-from toh_cli.config.resource_trust import allow_rules, may_run_and_allow
 from toh_cli.config.resources import CustomCommand, Resources, Skill
-from toh_cli.config.templates import Piece, fill_in
 from toh_cli.core import events
 from toh_cli.core.commands import AS_PROMPT, PLAN, CommandInfo, built_in_command, split_command
 from toh_cli.core.errors import TohError

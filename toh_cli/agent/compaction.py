@@ -14,8 +14,7 @@ from toh_cli.core import messages as parts
 from toh_cli.core.errors import TohError, suggest
 from toh_cli.core.events import CompactionFinished, CompactionStarted, Event, Notice, Retrying
 from toh_cli.core.messages import AssistantMessage, Message, Note, Text, ToolResult, UserMessage
-from toh_cli.providers.model import Model
-from toh_cli.providers.route import Route
+from toh_cli.providers.route import Model, Route
 from toh_cli.sessions.session import Summary, UsageRecord
 from toh_cli.transports.request import Request
 

@@ -12,8 +12,7 @@ from toh_cli.agent.turn import Hooks, TurnContext
 from toh_cli.config.instructions import InstructionFile, Instructions
 from toh_cli.config.inventory import Item
 from toh_cli.config.project import settings_items
-from toh_cli.config.resources import Resource, Resources, Subagent, model_family
-from toh_cli.config.tool_limits import ToolLimits
+from toh_cli.config.resources import Resource, Resources, Subagent, ToolLimits, model_family
 from toh_cli.core.errors import ToolDenied
 from toh_cli.core.messages import ToolCall, ToolResult, UserMessage
 from toh_cli.core.text import one_line, plural
@@ -55,7 +54,7 @@ class Extensions:
         return resources
 
     def inventory(self) -> list[Item]:
-        from toh_cli.config.resource_trust import resource_items
+        from toh_cli.config.commands import resource_items
 
         return [*self.instructions.items(), *resource_items(self.resources), *settings_items(self._root)]
 
@@ -69,7 +68,7 @@ class Extensions:
 
     def model_for(self, resource: Resource, session_model: str) -> str:
         """The model that a command or subagent runs on. It is a bare id only if the file has one."""
-        from toh_cli.config.resource_trust import is_model_trusted
+        from toh_cli.config.commands import is_model_trusted
 
         wanted, family = resource.model, model_family(resource.model)
         if not wanted:

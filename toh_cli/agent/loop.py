@@ -19,8 +19,7 @@ from toh_cli.core.errors import TohError, ToolError
 from toh_cli.core.events import Emit, Event, Retrying, TextDelta
 from toh_cli.core.messages import AssistantMessage, Note, Text, ToolCall, ToolResult, Usage, UserMessage
 from toh_cli.core.text import is_visible, plural
-from toh_cli.providers.model import Model
-from toh_cli.providers.route import Route
+from toh_cli.providers.route import Model, Route
 from toh_cli.sessions.session import LogEntry, UsageRecord, Withheld
 from toh_cli.tools.registry import error_result
 from toh_cli.tools.tool import MAX_OUTPUT_BYTES

@@ -21,8 +21,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 from toh_cli.config.instructions import Instructions
-from toh_cli.config.settings import Settings
-from toh_cli.config.tables import ModelOverride, ProviderSettings, RetrySettings
+from toh_cli.config.settings import ModelOverride, ProviderSettings, RetrySettings, Settings
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError, suggest
 from toh_cli.core.events import Emit
@@ -34,8 +33,7 @@ from toh_cli.core.text import plural, well_formed
 from toh_cli.net.cassette import RecordedResponse, RecordingTransport, ReplayTransport
 from toh_cli.net.client import HttpClient
 from toh_cli.providers.dialects import DIALECTS
-from toh_cli.providers.model import Model
-from toh_cli.providers.route import Route, WebSearch, cost_of, searches_in
+from toh_cli.providers.route import Model, Route, WebSearch, cost_of, searches_in
 from toh_cli.tools.aliases import decode_arguments
 from toh_cli.transports.request import Request
 from toh_cli.transports.send import MAX_RETRY_AFTER, send

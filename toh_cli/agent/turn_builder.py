@@ -18,9 +18,8 @@ from toh_cli.agent.overview import ProjectOverview, describe_folder
 from toh_cli.agent.plan import Planning
 from toh_cli.agent.turn import Hooks, TurnContext
 from toh_cli.config.project import settings_entries
-from toh_cli.config.resources import Subagent
-from toh_cli.config.tables import McpSettings
-from toh_cli.config.tool_limits import ToolLimits
+from toh_cli.config.resources import Subagent, ToolLimits
+from toh_cli.config.settings import McpSettings
 from toh_cli.core.errors import TohError
 from toh_cli.core.events import Emit
 from toh_cli.core.messages import UserMessage

@@ -89,7 +89,7 @@ def _settings() -> Settings:
 
 def _providers(_: Given, typed: str) -> Candidates:
     """Those that are set up; once nothing of theirs fits, every preset."""
-    from toh_cli.manage.overview import configured_providers
+    from toh_cli.providers.auth import configured_providers
     from toh_cli.providers.provider import all_providers
 
     settings = _settings()
@@ -121,7 +121,7 @@ def _sessions(_: Given, typed: str) -> Candidates:
 
 
 def _import_sources(_: Given, __: str) -> Candidates:
-    from toh_cli.manage.importing import PROGRAMS
+    from toh_cli.manage.import_sources import PROGRAMS
 
     return ((name, "") for name in PROGRAMS)
 

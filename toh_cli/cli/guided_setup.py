@@ -24,13 +24,12 @@ from toh_cli.core.messages import Json
 from toh_cli.core.secrets import Secret
 from toh_cli.core.text import sentence
 from toh_cli.manage import setup
-from toh_cli.manage.endpoints import base_of
+from toh_cli.manage.endpoints import base_of, smoke_test
 from toh_cli.manage.login import sign_in_title
 from toh_cli.manage.models import Note, list_models
 from toh_cli.manage.providers import draft_provider, resolve_vendor, suggested_name
-from toh_cli.manage.smoke_test import smoke_test
 from toh_cli.net.client import HttpClient
-from toh_cli.providers.accounts.oauth import AuthPrompt
+from toh_cli.providers.oauth import AuthPrompt
 from toh_cli.providers.provider import Provider
 
 T = TypeVar("T")

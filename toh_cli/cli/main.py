@@ -78,7 +78,7 @@ def _dispatch(args: list[str]) -> int:
 
 def _mask_keys_in_arguments() -> None:
     """A usage error repeats the offending argument, which can be a key in the wrong place."""
-    from toh_cli.config.tables import looks_like_key
+    from toh_cli.config.settings import looks_like_key
 
     mask_known_keys()
     redactor.add(*filter(looks_like_key, re.findall(r"[\w-]+", " ".join(sys.argv[1:]))))

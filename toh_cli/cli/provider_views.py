@@ -34,10 +34,9 @@ from toh_cli.render.setup import (
 if TYPE_CHECKING:
     from toh_cli.config.inventory import Item
     from toh_cli.manage.diagnostics import Check
+    from toh_cli.manage.endpoints import SmokeResult
     from toh_cli.manage.importing import ImportPlan
-    from toh_cli.manage.models import ListedModel
-    from toh_cli.manage.overview import ProviderInfo
-    from toh_cli.manage.smoke_test import SmokeResult
+    from toh_cli.manage.models import ListedModel, ProviderInfo
 
 Cell = str | tuple[str, Style]
 Line = Sequence[Cell]

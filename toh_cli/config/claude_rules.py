@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from toh_cli.config.tables import is_literal_key, looks_like_key
+from toh_cli.config.settings import is_literal_key, looks_like_key
 from toh_cli.core.shell_syntax import UNKNOWN, parse_command
 
 Effect = Literal["allow", "ask", "deny"]

@@ -3,22 +3,33 @@
 import asyncio
 import os
 import re
+import threading
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from toh_cli.config import os_keyring
-from toh_cli.config.os_keyring import KeyringUnavailable
 from toh_cli.core import paths
 from toh_cli.core.errors import Hint, TohError, login_command
 from toh_cli.core.secrets import Secret
 from toh_cli.core.storage import PRIVATE, Versioned, locked, read_document, write_atomically
 
 _VERSION = 1
+
+KEYRING_TIME_LIMIT = 8.0  # Long enough to click through an unlock dialog.
+_SERVICE = "toh"
+
+T = TypeVar("T")
+_unanswered: list[Future[Any]] = []
 
 
 class SecretLocation(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -63,6 +74,8 @@ class _Store(Versioned):
 
 
 _from_keyring: dict[str, Secret] = {}
+_ids: dict[Path, str] = {}
+_id_lock = threading.Lock()  # So that two first requests agree on a new id.
 
 
 def tokens_in(secret: Secret) -> list[str]:
@@ -111,7 +124,7 @@ async def read_secret(location: SecretLocation) -> Secret | None:
     if not location.account:
         return location.secret
     try:
-        text = await os_keyring.read(location.account)
+        text = await _keyring_read(location.account)
     except KeyringUnavailable as error:
         hint = Hint(
             "Unlock it, or set the key's variable.", "To use a file instead, run {} again.", login_command()
@@ -146,7 +159,7 @@ async def store_key(
     previous = await asyncio.to_thread(_replace_entry, name, entry)
     with suppress(KeyringUnavailable):
         for account in previous.keyring_accounts if previous and entry.account else ():
-            await os_keyring.delete(account)
+            await _keyring_delete(account)
     return where
 
 
@@ -157,7 +170,7 @@ async def delete_key(name: str) -> bool:
         return False
     try:
         for account in entry.keyring_accounts:
-            await os_keyring.delete(account)
+            await _keyring_delete(account)
     except KeyringUnavailable as error:
         hint = Hint(
             "Unlock it, or do this in a desktop session.",
@@ -171,7 +184,7 @@ async def delete_key(name: str) -> bool:
 
 async def _into_keyring(name: str, secret: Secret) -> SecretLocation:
     location = SecretLocation(account=f"{name} {os.urandom(4).hex()}")
-    await os_keyring.write(location.account, secret.reveal())
+    await _keyring_write(location.account, secret.reveal())
     return location
 
 
@@ -184,3 +197,77 @@ def _replace_entry(name: str, entry: StoredKey | None) -> StoredKey | None:
         store = _Store(_VERSION, entries | ({name: entry} if entry else {}))
         write_atomically(path, msgspec.json.encode(store, enc_hook=Secret.reveal), PRIVATE)
     return previous
+
+
+class KeyringUnavailable(Exception):
+    """Its text completes the sentence "The keyring ..."."""
+
+
+async def _keyring_read(account: str) -> str | None:
+    secret: str | None = await _ask_keyring(lambda keyring: keyring.get_password(_SERVICE, account))
+    return secret
+
+
+async def _keyring_write(account: str, secret: str) -> None:
+    await _ask_keyring(lambda keyring: keyring.set_password(_SERVICE, account, secret))
+    if await _keyring_read(account) != secret:  # The null backend accepts anything and keeps nothing.
+        raise KeyringUnavailable("is turned off")
+
+
+async def _keyring_delete(account: str) -> None:
+    if await _keyring_read(account) is not None:
+        await _ask_keyring(lambda keyring: keyring.delete_password(_SERVICE, account))
+
+
+async def keyring_name() -> str:
+    """Which keyring is in use, once it has answered a question."""
+    await _keyring_read("probe")
+    backend = await _ask_keyring(lambda keyring: keyring.get_keyring())
+    if type(backend).__module__ == "keyring.backends.null":
+        raise KeyringUnavailable("is turned off")
+    return str(backend.name)
+
+
+async def _ask_keyring(action: Callable[[ModuleType], T]) -> T:
+    silent = KeyringUnavailable(f"did not answer within {KEYRING_TIME_LIMIT:g} s")
+    if not all(earlier.done() for earlier in _unanswered):
+        raise silent
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            outcome.set_result(action(import_module("keyring")))  # The import alone can block.
+        except Exception as error:  # Each backend raises its own kinds, whose text can quote the secret.
+            kind = type(error).__name__
+            why = "is not available" if kind == "NoKeyringError" else f"failed with {kind}"
+            outcome.set_exception(KeyringUnavailable(why))
+
+    # A daemon, because a pool's thread would keep toh from exiting.
+    threading.Thread(target=work, daemon=True).start()
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(outcome), KEYRING_TIME_LIMIT)
+    except TimeoutError:
+        _unanswered.append(outcome)
+        raise silent from None
+
+
+async def persistent_id(file: str) -> str:
+    """A random UUID that stays the same. Each vendor has its own, so that none can match another's."""
+    path = paths.data_dir() / file
+    if path not in _ids:
+        _ids[path] = _read_id(path) or await asyncio.to_thread(_create_id, path)
+    return _ids[path]
+
+
+def _read_id(path: Path) -> str | None:
+    with suppress(OSError, ValueError):
+        return str(uuid.UUID(path.read_text(encoding="ascii").strip()))
+    return None
+
+
+def _create_id(path: Path) -> str:
+    with _id_lock, suppress(TohError):  # A read-only home must not stop a request.
+        id = _read_id(path) or str(uuid.uuid4())
+        write_atomically(path, f"{id}\n".encode())
+    return id

@@ -14,12 +14,16 @@ import msgspec
 from msgspec import Struct, field
 
 from toh_cli.config.claude_rules import ClaudeRule, Effect, holds_key, read_rule
-from toh_cli.config.hooks import Hook
+from toh_cli.config.entries import Entry, Hook, SettingsFile
 from toh_cli.config.inventory import Item, Kind
-from toh_cli.config.programs import Program
-from toh_cli.config.settings import read_settings_text
-from toh_cli.config.settings_file import Entry, SettingsFile
-from toh_cli.config.tables import HookEvent, HookSettings, McpSettings, SuppliedMcpSettings
+from toh_cli.config.settings import (
+    HookEvent,
+    HookSettings,
+    McpSettings,
+    SuppliedMcpSettings,
+    read_settings_text,
+)
+from toh_cli.config.trust import Program
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Json

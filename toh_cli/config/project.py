@@ -12,7 +12,7 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -23,17 +23,22 @@ from toh_cli.core.errors import TohError, explain, suggest
 from toh_cli.core.events import Notice
 from toh_cli.core.messages import Json
 from toh_cli.core.options import Mode
-from toh_cli.core.project import owning_folder
+from toh_cli.core.project import Project, owning_folder
 from toh_cli.core.secrets import mask_spans
+from toh_cli.core.storage import PRIVATE, Versioned, read_document, write_atomically
 
 if TYPE_CHECKING:
+    from toh_cli.config.entries import Entry, SettingsFile
     from toh_cli.config.inventory import Item
-    from toh_cli.config.settings_file import Entry, SettingsFile
     from toh_cli.config.trust import TrustItem
 
 _NARROWEST_FIRST = get_args(Mode)
 _SETS_DENY = r"""(?im)^[^#\n]*\bdeny["']?[ \t]*[=:.\[\]]"""
 REVIEW_TRUST = suggest("Review them with {}.", "toh config trust", "/trust")
+
+ChatMode = Literal["ask", "auto"]
+
+_MODE_VERSION = 1
 
 
 class _ProjectSettings(msgspec.Struct, frozen=True):
@@ -55,7 +60,7 @@ def settings_for(root: Path) -> tuple[Settings, list[Notice]]:
     if project and not project.is_trusted and any(_requests(project, settings)):
         waiting.append(project.path)
     if files := _settings_files(root, settings, project):
-        from toh_cli.config.settings_file import resolve, with_entries
+        from toh_cli.config.entries import resolve, with_entries
 
         settings = with_entries(settings, entries := resolve(root, files))
         notices += (Notice(warning) for file in files for warning in file.warnings)
@@ -77,7 +82,7 @@ def settings_entries(root: Path, *, lists_all: bool = False) -> list[Entry]:
     settings, project, _ = _toh_settings(root)
     if not (files := _settings_files(root, settings, project, always=lists_all)):
         return []
-    from toh_cli.config.settings_file import resolve
+    from toh_cli.config.entries import resolve
 
     return resolve(root, files)
 
@@ -119,9 +124,9 @@ def settings_choose_mode(root: Path) -> bool:
 
 def trust_items(root: Path) -> list[TrustItem]:
     """All that needs trust in `root`, whether or not it has it."""
-    from toh_cli.config import resource_trust
+    from toh_cli.config import commands
+    from toh_cli.config.entries import needed_trust
     from toh_cli.config.resources import Resources
-    from toh_cli.config.settings_file import needed_trust
     from toh_cli.config.trust import TrustItem
 
     settings, project, _ = _toh_settings(root)
@@ -129,7 +134,7 @@ def trust_items(root: Path) -> list[TrustItem]:
     if project:
         items.insert(0, TrustItem(project.path, project.text, tuple(_requests(project, load_settings()))))
     for resource in Resources(root, settings.other_agents).in_force():
-        items += resource_trust.trust_items(resource, root)
+        items += commands.trust_items(resource, root)
     return [item for item in items if item.asks]
 
 
@@ -166,7 +171,7 @@ def _settings_files(
     has_entries = settings.hooks or (project and (project.settings.hooks or project.settings.mcp))
     if not (always or files or has_entries):
         return []
-    from toh_cli.config.settings_file import SettingsFile
+    from toh_cli.config.entries import SettingsFile
 
     folders = paths.up_to_repository_root(root)
     files.append(SettingsFile.of_toh(load_settings(), paths.settings_file(), root, folders[-1]))
@@ -256,3 +261,35 @@ def _assignments(key: str, value: object) -> Iterator[str]:
             yield from _assignments(f"{key}.{name}", inner)
     else:
         yield f"set {key} to {msgspec.json.encode(value).decode()}"
+
+
+class _SavedMode(Versioned):
+    path: str  # For whoever reads the file, whose name is a hash.
+    mode: ChatMode
+
+
+def saved_chat_mode(repository: Path) -> ChatMode | None:
+    for file in _mode_files(repository):
+        with suppress(ValueError, OSError):  # A damaged record is no answer.
+            if saved := read_document(file, _SavedMode, _MODE_VERSION):
+                return saved.mode
+    return None
+
+
+def save_chat_mode(repository: Path, mode: ChatMode) -> None:
+    (project := Project.of(repository)).save_location()
+    record = _SavedMode(_MODE_VERSION, project.main_folder.as_uri(), mode)
+    write_atomically(_mode_file(project.main_folder), msgspec.json.encode(record), PRIVATE)
+
+
+def forget_chat_mode(repository: Path) -> None:
+    for file in _mode_files(repository):
+        file.unlink(missing_ok=True)
+
+
+def _mode_files(repository: Path) -> list[Path]:
+    return [_mode_file(folder) for folder in Project.of(repository).folders]
+
+
+def _mode_file(folder: Path) -> Path:
+    return paths.data_dir() / "chat-modes" / f"{paths.name_for(folder)}.json"

@@ -3,8 +3,9 @@
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar, TypeVar
@@ -13,8 +14,7 @@ from msgspec import Struct
 
 from toh_cli.config import markdown_files
 from toh_cli.config.inventory import Item, Kind
-from toh_cli.config.markdown_files import FrontMatter, Unusable
-from toh_cli.config.tool_limits import ToolLimits
+from toh_cli.config.markdown_files import FrontMatter, FrontMatterCache, Unusable, plain_name
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
 from toh_cli.core.text import one_line
@@ -25,6 +25,66 @@ _MIN_CACHED_FILES = 20  # In one folder.
 _MODEL_ALIAS = r"(?i)(?:claude-[\w.-]*?)?(sonnet|opus|haiku|fable)[\w.-]*(?:\[1m\])?"
 _LIMITS_TOOLS = r"(?m)^(tools|disallowedTools):"
 _NO_IMPLICIT_USE = r"(?mi)^\s*allow_implicit_invocation:\s*false\b"
+
+# A tool that does the work of several is there only if each of those is.
+_STANDS_FOR = {
+    "apply_patch": ("write", "edit"),
+    "str_replace_editor": ("read", "write", "edit"),
+}
+_BUILT_IN = ("read", "write", "edit", "bash", "grep", "find", "web_search", "web_fetch")
+_BY_PLAIN_NAME = {
+    **{plain_name(name): (name,) for name in _BUILT_IN},
+    **{plain_name(name): tools for name, tools in _STANDS_FOR.items()},
+    "glob": ("find",),
+    "ls": ("find",),
+    "multiedit": ("edit",),
+    "shell": ("bash",),
+    "job": (),
+}
+
+
+class ToolLimits:
+    def __init__(
+        self, allowed: Sequence[str] | None, denied: Sequence[str], only_reads: bool, root: Path
+    ) -> None:
+        """`allowed` is None for all tools. An entry that toh cannot honour allows nothing."""
+        self.unknown: list[str] = []  # The entries of `allowed` that stand for no built-in or MCP tool.
+        # If not None, the commands that it can run are those of these rules, and those that only read.
+        self.command_rules: list[str] | None = [] if only_reads else None
+        self._allowed: set[str] = set()  # Names, and wildcards.
+        self._denied = {tool for entry in denied for tool in _tools_of(entry.partition("(")[0])}
+        self._denied |= {"write", "edit"} if only_reads else set()
+        if allowed is None or " ".join(allowed).lower() in ("all", "all tools", "inherit"):
+            allowed = ["*"]
+        rules: list[str] = []
+        for entry in allowed:
+            name, _, scope = entry.removesuffix(")").partition("(")
+            if scope in ("", "*"):
+                self._allowed.update(_tools_of(name))
+                is_known = plain_name(name) in _BY_PLAIN_NAME or name.startswith(("mcp__", "*"))
+            else:
+                from toh_cli.config.claude_rules import read_rule
+
+                rule = read_rule(entry, "allow", root, root).converted if name == "Bash" else ""
+                rules += [rule] if (is_known := bool(rule)) else []
+            self.unknown += () if is_known else [entry]
+        if rules and "bash" not in self._allowed:
+            self._allowed.add("bash")
+            self.command_rules = [] if only_reads else rules
+
+    def allows(self, tool: str) -> bool:
+        needed = ("bash",) if tool == "job" else _STANDS_FOR.get(tool, (tool,))
+        return all(_is_in(name, self._allowed) and not _is_in(name, self._denied) for name in needed)
+
+
+def _tools_of(entry: str) -> tuple[str, ...]:
+    if re.fullmatch(r"mcp__((?!__).)+", entry):  # A whole server.
+        return (f"{entry}__*",)
+    return _BY_PLAIN_NAME.get(plain_name(entry), (entry,))
+
+
+def _is_in(tool: str, patterns: set[str]) -> bool:
+    return any(fnmatchcase(tool, pattern) for pattern in patterns)
 
 
 class Source(Struct, frozen=True):
@@ -208,8 +268,6 @@ class Resources:
         files = list(markdown_files.find_files(folder, ending, source.project))
         read: Callable[[str], FrontMatter] = partial(_read_front_matter, kind)
         if len(files) >= _MIN_CACHED_FILES:
-            from toh_cli.config.front_matter_cache import FrontMatterCache
-
             read = (cache := FrontMatterCache(folder, read)).read
         start = len(str(folder)) + 1
         for file, real in files:

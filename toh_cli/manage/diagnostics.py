@@ -12,21 +12,26 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from toh_cli.config import os_keyring
+from toh_cli.config import credentials
+from toh_cli.config.commands import resource_items
 from toh_cli.config.instructions import FILE_NAMES, Instructions
 from toh_cli.config.inventory import Item
 from toh_cli.config.project import deny_rules, settings_for, settings_items
-from toh_cli.config.resource_trust import resource_items
 from toh_cli.config.resources import Resources
 from toh_cli.config.settings import Settings
 from toh_cli.core import __version__, paths
 from toh_cli.core.errors import Failure, TohError, ToolError, explain
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import plural
-from toh_cli.manage.overview import configured_providers, key_source, needs_key
 from toh_cli.net import host_of, proxy_for
 from toh_cli.net.client import HttpClient
-from toh_cli.providers.auth import add_known_keys, request_headers
+from toh_cli.providers.auth import (
+    add_known_keys,
+    configured_providers,
+    key_source,
+    needs_key,
+    request_headers,
+)
 from toh_cli.providers.catalog import REFRESH, current_catalog, utc_date
 from toh_cli.providers.discovery import fetch_json
 from toh_cli.providers.provider import Provider
@@ -139,8 +144,8 @@ def _credential_of(provider: Provider) -> str:
 
 async def _check_keyring(diagnosis: Diagnosis) -> None:
     try:
-        diagnosis.note("keyring", await os_keyring.backend_name())
-    except os_keyring.KeyringUnavailable as error:
+        diagnosis.note("keyring", await credentials.keyring_name())
+    except credentials.KeyringUnavailable as error:
         diagnosis.note(
             "keyring", f"The keyring {error}.", "warning", "`toh login` will use a 0600 file instead."
         )

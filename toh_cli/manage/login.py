@@ -7,24 +7,24 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from importlib import import_module
 
 from msgspec.structs import replace
 
 from toh_cli.config.credentials import stored_keys
-from toh_cli.config.settings import Settings, editing_settings
+from toh_cli.config.editing import changed_table, editing_settings, merge
+from toh_cli.config.settings import Settings
 from toh_cli.core.errors import REASONS, Command, Hint, TohError, login_command, suggest
 from toh_cli.core.messages import Json
 from toh_cli.core.secrets import Redactor, Secret
 from toh_cli.core.text import sentence
-from toh_cli.manage.document import changed_table, merge
 from toh_cli.manage.endpoints import remember_models, served_models, verify_key
 from toh_cli.manage.models import Note, adopt_default
 from toh_cli.manage.providers import check_takes_key, override_notes, remove_credential, save_key
 from toh_cli.net.client import HttpClient
-from toh_cli.providers.accounts.oauth import Show
+from toh_cli.providers.accounts import SIGN_INS
 from toh_cli.providers.auth import add_known_keys, set_variable
 from toh_cli.providers.model_registry import forget_discovered_models
+from toh_cli.providers.oauth import Show
 from toh_cli.providers.provider import Provider, find_provider
 
 CLIENT_ID_HELP = (
@@ -143,9 +143,9 @@ async def sign_in(client: HttpClient, provider: Provider, show: Show) -> list[No
     if lacks_client_id(provider):
         hint = suggest("Give it with {}.", f"toh providers edit {provider.id} --oauth-client-id ID")
         raise TohError("USAGE", CLIENT_ID_HELP, hint)
-    vendor = import_module(f"toh_cli.providers.accounts.{provider.preset.sign_in}")
+    assert provider.preset.sign_in
     try:
-        where = await vendor.sign_in(client, provider, show)
+        where = await SIGN_INS[provider.preset.sign_in](client, provider, show)
     except TohError as error:
         if error.hint == REASONS["SIGN_IN_FAILED"][1]:
             error.hint = Hint(

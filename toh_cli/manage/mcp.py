@@ -10,18 +10,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from toh_cli.config.credentials import delete_key, stored_keys
+from toh_cli.config.editing import editing_settings
 from toh_cli.config.inventory import State
 from toh_cli.config.project import settings_entries, settings_for
-from toh_cli.config.settings import editing_settings, load_settings
-from toh_cli.config.tables import McpSettings
+from toh_cli.config.settings import McpSettings, load_settings
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
 from toh_cli.core.events import Notice
 from toh_cli.core.messages import Json
 from toh_cli.core.secrets import Redactor
 from toh_cli.manage.login import open_in_browser
-from toh_cli.providers.accounts.oauth import AuthPrompt
 from toh_cli.providers.auth import add_known_keys
+from toh_cli.providers.oauth import AuthPrompt
 from toh_cli.tools.mcp import McpServers, ServerStatus
 
 _NAME = r"(?=.{1,32}$)[A-Za-z0-9-]+(_[A-Za-z0-9-]+)*"

@@ -1,4 +1,4 @@
-"""Lists models, chooses the default one, and saves each one's settings."""
+"""The providers and models on offer, the default model, and each one's settings. It needs no network."""
 
 import asyncio
 from contextlib import suppress
@@ -6,20 +6,83 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from toh_cli.config.settings import Settings, editing_settings, load_settings
+from toh_cli.config.editing import changed_table, editing_settings, merge
+from toh_cli.config.settings import ProviderApi, Settings, load_settings
 from toh_cli.core.errors import Command, Hint, TohError, login_command
 from toh_cli.core.messages import Json
-from toh_cli.core.options import THINKING_LEVELS, ThinkingLevel
-from toh_cli.manage.document import changed_table, merge
-from toh_cli.manage.overview import needs_key, usable_providers
-from toh_cli.providers.model import Model
+from toh_cli.core.options import THINKING_LEVELS, AuthKind, ThinkingLevel
+from toh_cli.providers.auth import (
+    configured_providers,
+    key_source,
+    needs_key,
+    stored_entry,
+    usable_providers,
+)
 from toh_cli.providers.model_registry import default_model_of, model_of, models_of, typo_notes
 from toh_cli.providers.provider import Provider, all_providers, enabled_provider, find_provider
 from toh_cli.providers.resolve import choose_model, route_of, split_model
+from toh_cli.providers.route import Model
 
 Note = Hint | str  # Something to tell the user after a change. One that names a command is a `Hint`.
 
 _CAPABILITIES = ("text", "tools", "vision", "documents", "reasoning", "json")
+
+
+class ProviderInfo(Struct, frozen=True, kw_only=True):
+    id: str
+    name: str
+    vendor: str
+    base_url: str | None  # None when it is missing or invalid.
+    api: ProviderApi
+    auth: AuthKind
+    enabled: bool
+    has_secret: bool
+    has_oauth: bool  # The secret is a sign-in's grant, not a key.
+    account: str | None  # Whose it is, if it came from a sign-in.
+    key_source: str | None  # "$VARIABLE", "keyring" or "file"
+    key_variables: tuple[str, ...]
+    needs_key: bool  # It cannot work until it gets one.
+    configured: bool  # It has a table in the settings.
+    headers: dict[str, str]
+    models: list[str]  # Those that have model settings.
+
+
+def list_providers(settings: Settings, *, every_preset: bool = False) -> list[ProviderInfo]:
+    return [
+        _info(settings, provider)
+        for provider in (all_providers(settings) if every_preset else configured_providers(settings))
+    ]
+
+
+def describe_provider(settings: Settings, id: str) -> ProviderInfo:
+    return _info(settings, find_provider(settings, id))
+
+
+def _info(settings: Settings, provider: Provider) -> ProviderInfo:
+    try:
+        base_url = provider.base_url
+    except TohError:
+        base_url = None
+    source = key_source(provider)
+    entry = stored_entry(provider.key) if source in ("keyring", "file") else None
+    return ProviderInfo(
+        id=provider.id,
+        name=provider.name,
+        vendor=provider.vendor,
+        base_url=base_url,
+        api=provider.api,
+        auth=provider.auth,
+        enabled=provider.table.enabled,
+        has_secret=source is not None,
+        has_oauth=bool(entry and entry.grant),
+        account=(entry and entry.label) or None,
+        key_source=source,
+        key_variables=provider.key.variables if provider.takes_key else (),
+        needs_key=needs_key(provider),
+        configured=provider.id in settings.providers,
+        headers=provider.table.headers,
+        models=list(provider.table.models),
+    )
 
 
 class ListedModel(Struct, frozen=True, gc=False):

@@ -15,13 +15,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from toh_cli.config.credentials import delete_key, sign_in_file, store_key, stored_keys
-from toh_cli.config.settings import Settings, editing_settings, load_settings
-from toh_cli.config.tables import ProviderSettings, looks_like_key
+from toh_cli.config.editing import changed_table, editing_settings, merge
+from toh_cli.config.settings import ProviderSettings, Settings, load_settings, looks_like_key
 from toh_cli.core.errors import Command, Hint, TohError, suggest
 from toh_cli.core.messages import Json
 from toh_cli.core.secrets import Redactor, Secret
 from toh_cli.core.text import plural, sentence
-from toh_cli.manage.document import changed_table, merge
 from toh_cli.manage.endpoints import (
     base_of,
     lacks_model_list,
@@ -31,10 +30,9 @@ from toh_cli.manage.endpoints import (
     verify_key,
 )
 from toh_cli.manage.models import Note, adopt_default, login_hint
-from toh_cli.manage.overview import configured_providers, key_source, needs_key
 from toh_cli.net.client import HttpClient
-from toh_cli.providers.accounts.tokens import revoke_credential
-from toh_cli.providers.auth import add_known_keys, set_variable
+from toh_cli.providers.accounts import revoke_credential
+from toh_cli.providers.auth import add_known_keys, configured_providers, key_source, needs_key, set_variable
 from toh_cli.providers.catalog import current_catalog
 from toh_cli.providers.model_registry import DiscoveredModel, forget_discovered_models
 from toh_cli.providers.presets import VENDOR_ALIASES, all_presets

@@ -24,11 +24,11 @@ from toh_cli.providers.catalog import (
     current_catalog,
     encode_catalog,
 )
-from toh_cli.providers.model import Model
 from toh_cli.providers.model_registry import load_discovered_models, save_discovered_models
 from toh_cli.providers.models_dev import read_models_dev
 from toh_cli.providers.presets import all_presets
 from toh_cli.providers.provider import enabled_provider, origin_of
+from toh_cli.providers.route import Model
 
 MODELS_DEV = "https://models.dev/api.json"
 _MAX_CATALOG_BYTES = 64 * 1024 * 1024

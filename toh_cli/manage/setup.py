@@ -16,8 +16,7 @@ from toh_cli.core.messages import Json
 from toh_cli.core.secrets import Secret
 from toh_cli.core.text import plural
 from toh_cli.manage import endpoints, login
-from toh_cli.manage.models import Note, use_model
-from toh_cli.manage.overview import describe_provider
+from toh_cli.manage.models import Note, describe_provider, use_model
 from toh_cli.manage.providers import (
     ProviderDraft,
     add_provider,
@@ -27,8 +26,8 @@ from toh_cli.manage.providers import (
     suggested_name,
 )
 from toh_cli.net.client import HttpClient
-from toh_cli.providers.accounts.oauth import AuthPrompt
 from toh_cli.providers.model_registry import typo_notes
+from toh_cli.providers.oauth import AuthPrompt
 from toh_cli.providers.provider import CUSTOM, Provider, find_provider
 
 T = TypeVar("T")

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
-import threading
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from toh_cli.config.credentials import StoredKey, checked_key, secret_of, stored_keys
-from toh_cli.config.settings import Settings
-from toh_cli.config.tables import expand_variables, secret_variables_in
-from toh_cli.core import paths
+from toh_cli.config.credentials import StoredKey, checked_key, persistent_id, secret_of, stored_keys
+from toh_cli.config.settings import Settings, expand_variables, secret_variables_in
 from toh_cli.core.errors import Hint, TohError, login_command
 from toh_cli.core.messages import Message, ToolResult, UserMessage, images_in
 from toh_cli.core.secrets import Redactor, Secret
-from toh_cli.core.storage import write_atomically
 from toh_cli.providers.catalog import current_catalog
 from toh_cli.providers.presets import all_presets
-from toh_cli.providers.provider import make_provider
+from toh_cli.providers.provider import Provider, all_providers, make_provider
 from toh_cli.providers.route import KEY_HEADERS, KeySource, Route
 
 if TYPE_CHECKING:
@@ -35,9 +29,6 @@ GENERAL_PURPOSE = frozenset(
     }
 )
 _AWS_SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-
-_ids: dict[Path, str] = {}
-_id_lock = threading.Lock()  # So that two first requests agree on a new id.
 
 
 def set_variable(source: KeySource) -> str | None:
@@ -111,7 +102,7 @@ async def request_headers(
 
 async def _authorization(client: HttpClient, route: Route) -> dict[str, str]:
     if route.auth == "oauth":
-        from toh_cli.providers.accounts.tokens import access_token
+        from toh_cli.providers.accounts import access_token
 
         token = (await access_token(client, route)).reveal()
         client.redactor.add(token)
@@ -154,27 +145,6 @@ def _copilot_headers(messages: Sequence[Message], purpose: str) -> dict[str, str
     return {"openai-intent": "conversation-edits", "x-initiator": initiator} | vision
 
 
-async def persistent_id(file: str) -> str:
-    """A random UUID that stays the same. Each vendor has its own, so that none can match another's."""
-    path = paths.data_dir() / file
-    if path not in _ids:
-        _ids[path] = _read_id(path) or await asyncio.to_thread(_create_id, path)
-    return _ids[path]
-
-
-def _read_id(path: Path) -> str | None:
-    with suppress(OSError, ValueError):
-        return str(uuid.UUID(path.read_text(encoding="ascii").strip()))
-    return None
-
-
-def _create_id(path: Path) -> str:
-    with _id_lock, suppress(TohError):  # A read-only home must not stop a request.
-        id = _read_id(path) or str(uuid.uuid4())
-        write_atomically(path, f"{id}\n".encode())
-    return id
-
-
 def _own_headers(route: Route, redactor: Redactor) -> dict[str, str]:
     headers = {}
     for name, template in route.headers.items():
@@ -185,3 +155,43 @@ def _own_headers(route: Route, redactor: Redactor) -> dict[str, str]:
             raise TohError("INVALID_CREDENTIAL", f"{owner} has a line break or a character outside ASCII.")
         headers[name.lower()] = value
     return headers
+
+
+def configured_providers(settings: Settings) -> list[Provider]:
+    """The user's providers, the default model's, and the presets that have a key."""
+    default, stored = (settings.model or "").partition("/")[0], stored_keys()
+    return [
+        provider
+        for provider in all_providers(settings)
+        if provider.id in settings.providers
+        or provider.id == default
+        or set_variable(provider.key)
+        or provider.key.stored_as in stored
+    ]
+
+
+def usable_providers(settings: Settings) -> list[Provider]:
+    return [
+        provider
+        for provider in configured_providers(settings)
+        if provider.table.enabled and not needs_key(provider)
+    ]
+
+
+def has_stored_key(provider: Provider) -> bool:
+    """Even one that is not in use, because a variable is set or the provider has moved."""
+    return provider.key.stored_as in stored_keys()
+
+
+def key_source(provider: Provider) -> str | None:
+    if not provider.takes_key:
+        return None
+    if variable := set_variable(provider.key):
+        return f"${variable}"
+    if entry := stored_entry(provider.key):
+        return "keyring" if entry.account else "file"
+    return None
+
+
+def needs_key(provider: Provider) -> bool:
+    return provider.takes_key and not provider.key.optional and key_source(provider) is None

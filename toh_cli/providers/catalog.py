@@ -18,7 +18,7 @@ from msgspec import Struct
 from toh_cli.core import paths
 from toh_cli.core.errors import Hint, suggest
 from toh_cli.core.options import WireApi
-from toh_cli.providers.model import Model
+from toh_cli.providers.route import Model
 
 BUNDLED = Path(__file__).with_name("catalog.bin")
 SOURCE = "https://models.dev (MIT licence)"

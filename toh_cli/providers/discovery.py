@@ -14,9 +14,8 @@ from toh_cli.core.options import THINKING_LEVELS, ThinkingLevel, WireApi
 from toh_cli.net.client import HttpClient
 from toh_cli.providers.auth import request_headers
 from toh_cli.providers.dialects import ANTHROPIC_VERSION
-from toh_cli.providers.model import BUDGET_LEVELS, Control
 from toh_cli.providers.model_registry import DiscoveredModel
-from toh_cli.providers.route import Route
+from toh_cli.providers.route import BUDGET_LEVELS, Control, Route
 
 # Best first: a model's native format keeps its reasoning from step to step.
 _COPILOT_ENDPOINTS: dict[str, WireApi] = {

@@ -1,24 +1,24 @@
 """A provider's models: the catalog's data, then what the endpoint lists, then the user's model settings."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from toh_cli.config.tables import ModelOverride
+from toh_cli.config.settings import ModelOverride
 from toh_cli.core import paths
 from toh_cli.core.errors import Hint, suggest
 from toh_cli.core.options import THINKING_LEVELS, ThinkingLevel, WireApi, clamp_thinking
 from toh_cli.core.storage import write_atomically
 from toh_cli.providers.catalog import REFRESH
-from toh_cli.providers.model import Control, Model, Price
 from toh_cli.providers.presets import VENDOR_ALIASES
 from toh_cli.providers.provider import CUSTOM, Provider, closest
+from toh_cli.providers.route import Control, Model, Price
 
 # A VENDOR/MODEL that matches, and can switch reasoning off, may do so by default. This is its usual level.
 _LEVELS_TO_ASK_FOR: dict[str, ThinkingLevel] = {
@@ -31,6 +31,10 @@ _LEVELS_TO_ASK_FOR: dict[str, ThinkingLevel] = {
 # By VENDOR/MODEL, where the catalog contradicts the vendor.
 _TRUE_LEVELS: dict[str, tuple[ThinkingLevel, ...]] = {"mistral/mistral-large-4": ("low", "medium", "high")}
 _STATED = ("max_output_tokens", "tools", "images", "documents", "structured_output", "reasoning")
+
+# After any `org/` or Bedrock's `us.anthropic.`: a series' name, then the first number that is not a size.
+_SERIES_AND_VERSION = r"(?:.*/)?(?:[a-z-]+\.)*([a-z]+)[a-z-]*(\d+(?:[.p-]\d\d?(?![\db]))?)(?![\db])"
+_RELEASE_STAGES = {"latest", "preview", "beta", "exp"}
 
 
 class DiscoveredModel(Struct, frozen=True, omit_defaults=True):
@@ -206,7 +210,6 @@ def _sibling(provider: Provider, id: str) -> Model | None:
     """A local server has no siblings, since its owner chooses each model's name and limits."""
     if provider.preset.server:
         return None
-    from toh_cli.providers.siblings import nearest_sibling
 
     if own := provider.catalog.models(provider.preset.plan_for or provider.catalog_key):
         return nearest_sibling(id, own.values())
@@ -245,3 +248,36 @@ def _with_override(model: Model, override: ModelOverride) -> Model:
         hidden=override.hidden,
         subagents=override.subagents,
     )
+
+
+class _Name(NamedTuple):
+    series: str  # "claude"
+    version: tuple[int, ...]  # (5, 5)
+    words: set[str]  # {"claude", "sonnet"}
+
+
+def nearest_sibling(id: str, models: Iterable[Model]) -> Model | None:
+    """The most alike in name, then the newest, among the last two generations of its series up to it."""
+    if not (wanted := _parse_name(id)):
+        return None
+    earlier = [
+        (model, name)
+        for model in models
+        if model.tools and (name := _parse_name(model.id)) and name.series == wanted.series
+        if name.version <= wanted.version
+    ]
+    generations = sorted({name.version[0] for _, name in earlier})[-2:]
+
+    def likeness(name: _Name) -> tuple[object, ...]:
+        shared, extra = name.words & wanted.words, name.words - wanted.words
+        return name.version[0] in generations, len(shared), name.version, -len(extra)
+
+    return max(earlier, key=lambda pair: likeness(pair[1]))[0] if earlier else None
+
+
+def _parse_name(id: str) -> _Name | None:
+    if not (found := re.match(_SERIES_AND_VERSION, id.lower())):
+        return None
+    words = set(re.findall(r"\d+b|[a-z]+", id.lower())) - _RELEASE_STAGES
+    version = found[2].replace(".20", ".2")  # Grok 4.20 came before 4.3.
+    return _Name(found[1], tuple(map(int, re.findall(r"\d+", version))), words)

@@ -11,10 +11,10 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import astuple
 
-from toh_cli.config.tables import variables_in
+from toh_cli.config.settings import variables_in
 from toh_cli.core.options import THINKING_LEVELS, ThinkingLevel, WireApi
 from toh_cli.providers.catalog import CatalogData, Vendor, utc_date
-from toh_cli.providers.model import BUDGET_LEVELS, GUESSED_WINDOW, Control, Model, Price
+from toh_cli.providers.route import BUDGET_LEVELS, GUESSED_WINDOW, Control, Model, Price
 
 # The catalog names a wire API by the npm package that speaks it.
 WIRE_OF_PACKAGE: dict[str, WireApi] = {

@@ -7,14 +7,19 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from toh_cli.config.settings import Settings
-from toh_cli.config.tables import REFERENCE, ProviderApi, ProviderSettings, looks_like_key, variables_in
+from toh_cli.config.settings import (
+    REFERENCE,
+    ProviderApi,
+    ProviderSettings,
+    Settings,
+    looks_like_key,
+    variables_in,
+)
 from toh_cli.core.errors import TohError, suggest
 from toh_cli.core.options import AuthKind, WireApi
 from toh_cli.providers.catalog import Catalog, bundled_catalog, current_catalog
-from toh_cli.providers.model import Model
 from toh_cli.providers.presets import VENDOR_ALIASES, Preset, all_presets, preset_for
-from toh_cli.providers.route import KEY_HEADERS, Identity, KeySource
+from toh_cli.providers.route import KEY_HEADERS, Identity, KeySource, Model
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 DEFAULT_AWS_REGION = "us-east-1"

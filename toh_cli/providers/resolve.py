@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from toh_cli.config.settings import Settings
-from toh_cli.config.tables import ModelOverride
+from toh_cli.config.settings import ModelOverride, Settings
 from toh_cli.core.errors import LIST_MODELS, Hint, TohError, login_command, suggest
 from toh_cli.core.options import ToolSet, WireApi
 from toh_cli.providers.model_registry import default_model_of, model_of, typo_notes

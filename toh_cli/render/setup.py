@@ -32,11 +32,11 @@ from toh_cli.render.rows import (
 )
 
 if TYPE_CHECKING:
+    from toh_cli.manage.endpoints import SmokeResult
     from toh_cli.manage.importing import PlannedProvider
-    from toh_cli.manage.overview import ProviderInfo
+    from toh_cli.manage.models import ProviderInfo
     from toh_cli.manage.refresh import ModelChanges
-    from toh_cli.manage.smoke_test import SmokeResult
-    from toh_cli.providers.model import Model, Price
+    from toh_cli.providers.route import Model, Price
 
 Styled = tuple[str, Style]
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from toh_cli.config.tables import RetrySettings
+from toh_cli.config.settings import RetrySettings
 from toh_cli.core.errors import REASONS, Command, Hint, TohError, login_command, suggest
 from toh_cli.core.events import Emit, Notice
 from toh_cli.core.messages import AssistantMessage, Refusal, images_in
@@ -195,7 +195,7 @@ async def _post(
     except TohError as error:
         error.request_id = error.request_id or request_id
         if route.auth == "oauth" and error.status == 401 and may_refresh and not reader.accumulator.parts:
-            from toh_cli.providers.accounts.tokens import replace_rejected_token
+            from toh_cli.providers.accounts import replace_rejected_token
 
             if await replace_rejected_token(client, route, headers["authorization"]):
                 return await _post(client, route, request, emit, may_refresh=False)
@@ -243,7 +243,7 @@ def _with_route_hint(error: TohError, route: Route) -> TohError:
         case "HTTP", 422:
             error.hint = REASONS["INVALID_REQUEST"][1]
         case "AUTH" | "QUOTA" | "PROVIDER_UNSUPPORTED_CAPABILITY", _ if route.auth == "oauth":
-            from toh_cli.providers.accounts.tokens import account_hint
+            from toh_cli.providers.accounts import account_hint
 
             error.hint = account_hint(error, name) or error.hint
         case "INVALID_REQUEST", _ if "on-demand throughput" in error.detail:

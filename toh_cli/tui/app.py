@@ -14,7 +14,7 @@ from textual import events
 from textual.app import App, ComposeResult
 from textual.driver import Driver
 
-from toh_cli.config.tables import ChatSettings
+from toh_cli.config.settings import ChatSettings
 from toh_cli.core.errors import TohError, explain_and_log
 from toh_cli.core.events import Event
 from toh_cli.core.messages import UserPart

@@ -4,8 +4,7 @@ import asyncio
 from functools import partial
 from pathlib import Path
 
-from toh_cli.config.chat_mode import ChatMode, save_chat_mode, saved_chat_mode
-from toh_cli.config.project import settings_choose_mode
+from toh_cli.config.project import ChatMode, save_chat_mode, saved_chat_mode, settings_choose_mode
 from toh_cli.config.trust import TrustItem, asks_by_file, trust
 from toh_cli.core.events import ApprovalRequest, ApprovalResponse
 from toh_cli.core.paths import repository_root, short_path

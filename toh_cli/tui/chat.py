@@ -21,7 +21,7 @@ from toh_cli.core.events import TurnResult
 from toh_cli.core.messages import Image, Text, UserMessage, UserPart
 from toh_cli.core.project import SHARED_FOLDER
 from toh_cli.core.text import one_line, one_typo_apart
-from toh_cli.manage.overview import needs_key
+from toh_cli.providers.auth import needs_key
 from toh_cli.providers.provider import find_provider
 from toh_cli.render.notices import NoticeBlock
 from toh_cli.render.rows import Block

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from toh_cli.config.tables import looks_like_key
+from toh_cli.config.settings import looks_like_key
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Image, Note, Text, UserMessage, UserPart

@@ -15,7 +15,7 @@ from support.server import refusal
 from support.tools import Tools, is_running
 from support.waiting import until
 
-from toh_cli.config.tables import McpSettings
+from toh_cli.config.settings import McpSettings
 from toh_cli.core.events import ApprovalResponse
 from toh_cli.core.secrets import Redactor
 from toh_cli.tools.mcp import McpServers

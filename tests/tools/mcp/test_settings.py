@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 
 from toh_cli.config.project import settings_items
-from toh_cli.config.settings import load_settings
-from toh_cli.config.tables import SuppliedMcpSettings
+from toh_cli.config.settings import SuppliedMcpSettings, load_settings
 from toh_cli.core.errors import TohError
 from toh_cli.manage.mcp import add_server, check_servers, list_servers, remove_server
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from toh_cli.agent.model import UsageTracker
 from toh_cli.agent.turn import Hooks, TurnContext
-from toh_cli.config.tables import McpSettings
+from toh_cli.config.settings import McpSettings
 from toh_cli.core import events
 from toh_cli.core.errors import Hint, Reason, TohError, ToolDenied, ToolError, explain
 from toh_cli.core.events import AttemptResult, AttemptStatus, AttemptUpdated, Event, TurnResult

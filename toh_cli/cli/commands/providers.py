@@ -9,12 +9,12 @@ from toh_cli.cli import provider_input as given
 from toh_cli.cli.commands import JsonFlag, YesFlag
 from toh_cli.cli.output import confirm, print_json, say
 from toh_cli.cli.provider_input import KeyStdinFlag
-from toh_cli.config.tables import ProviderApi
+from toh_cli.config.settings import ProviderApi
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Json
 from toh_cli.core.options import AuthKind
 from toh_cli.core.text import plural
-from toh_cli.manage.overview import describe_provider, list_providers
+from toh_cli.manage.models import describe_provider, list_providers
 
 app = typer.Typer(add_completion=False)
 
@@ -174,7 +174,7 @@ def try_(
 ) -> None:
     """Try the endpoint, the key, the model list and a tiny reply. Exits with the error's status."""
     from toh_cli.cli.provider_views import show_smoke_test
-    from toh_cli.manage.smoke_test import smoke_test
+    from toh_cli.manage.endpoints import smoke_test
 
     settings = given.current_settings()
     result = given.with_client(lambda client: smoke_test(client, settings, provider, model, tools=tools))

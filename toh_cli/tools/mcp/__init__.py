@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
-from toh_cli.config.tables import McpSettings
+from toh_cli.config.settings import McpSettings
 from toh_cli.core.commands import split_command
 from toh_cli.core.errors import TohError
 from toh_cli.core.events import Emit, Notice

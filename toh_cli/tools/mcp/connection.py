@@ -18,7 +18,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeou
 from mcp_types.methods import validate_server_result
 from pydantic import ValidationError
 
-from toh_cli.config.tables import McpSettings
+from toh_cli.config.settings import McpSettings
 from toh_cli.core import __version__
 from toh_cli.core.errors import TohError, ToolError
 from toh_cli.core.messages import Json

@@ -12,12 +12,12 @@ from mcp.client.oauth import OAuthError, StoreKey
 from pydantic import ValidationError
 
 from toh_cli.config import credentials
-from toh_cli.config.tables import McpSettings, expand_variables
+from toh_cli.config.settings import McpSettings, expand_variables
 from toh_cli.core.errors import TohError
 from toh_cli.core.secrets import Redactor, Secret
 from toh_cli.core.text import one_line, sentence
-from toh_cli.providers.accounts.oauth import CONSENT_TIMEOUT, AuthPrompt, CallbackServer, Show
-from toh_cli.providers.accounts.tokens import credential_lock
+from toh_cli.providers.accounts import credential_lock
+from toh_cli.providers.oauth import CONSENT_TIMEOUT, AuthPrompt, CallbackServer, Show
 from toh_cli.providers.provider import origin_of
 from toh_cli.tools.mcp.transports import http_client, quiet_logs, server_url
 

@@ -15,7 +15,7 @@ from mcp import StdioServerParameters, stdio_client
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
-from toh_cli.config.tables import McpSettings, expand_variables
+from toh_cli.config.settings import McpSettings, expand_variables
 from toh_cli.core.errors import TohError
 from toh_cli.core.paths import up_to_repository_root
 from toh_cli.core.secrets import Redactor

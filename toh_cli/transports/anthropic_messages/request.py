@@ -17,8 +17,7 @@ from toh_cli.core.messages import (
 )
 from toh_cli.core.text import is_visible
 from toh_cli.providers.dialects import ANTHROPIC_VERSION
-from toh_cli.providers.model import Model
-from toh_cli.providers.route import Route
+from toh_cli.providers.route import Model, Route
 from toh_cli.transports.request import Feature, Request, RequestImage, WireRequest, add_turn, trim_reasoning
 
 _CACHE = {"cache_control": {"type": "ephemeral"}}

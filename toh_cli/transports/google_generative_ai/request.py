@@ -6,8 +6,7 @@ from urllib.parse import quote
 from toh_cli.core.messages import AssistantMessage, Json, Reasoning, Text, ToolCall, ToolResult
 from toh_cli.core.options import ThinkingLevel, clamp_thinking
 from toh_cli.core.text import is_visible
-from toh_cli.providers.model import Model
-from toh_cli.providers.route import Route
+from toh_cli.providers.route import Model, Route
 from toh_cli.transports.request import Request, RequestImage, WireRequest, add_turn
 from toh_cli.transports.tool_schemas import normalize_schema
 

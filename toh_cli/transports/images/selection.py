@@ -10,7 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from toh_cli.config.tables import BOUNDS, within_bound
+from toh_cli.config.settings import BOUNDS, within_bound
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import (
     AssistantMessage,

@@ -6,15 +6,15 @@ from typing import TypeVar
 
 from rich.segment import Segment
 
-from toh_cli.config.chat_mode import forget_chat_mode, saved_chat_mode
-from toh_cli.config.project import trust_request
-from toh_cli.config.settings import editing_settings, load_settings
+from toh_cli.config.editing import editing_settings
+from toh_cli.config.project import forget_chat_mode, saved_chat_mode, trust_request
+from toh_cli.config.settings import load_settings
 from toh_cli.core.errors import TohError, suggest
 from toh_cli.core.messages import Usage
 from toh_cli.core.options import AgentMode, Thinking
 from toh_cli.core.paths import repository_root
 from toh_cli.core.text import visible
-from toh_cli.providers.model import Model
+from toh_cli.providers.route import Model
 from toh_cli.render.formatting import format_share, format_tokens, format_totals
 from toh_cli.render.rows import ACCENT, INDENT, MARGIN, MUTED, STRONG, Block, Row, Spans, dotted, wrap
 from toh_cli.render.setup import guess_remark

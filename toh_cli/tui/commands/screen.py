@@ -2,7 +2,7 @@
 
 import asyncio
 
-from toh_cli.config.settings import editing_settings
+from toh_cli.config.editing import editing_settings
 from toh_cli.core.errors import TohError
 from toh_cli.render.feed import blocks_of
 from toh_cli.tui.chat import Chat, SlashCommand

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from toh_cli.config.tables import ModelOverride
+from toh_cli.config.settings import ModelOverride
 from toh_cli.core.options import THINKING_LEVELS, Thinking, ThinkingLevel
 from toh_cli.manage.models import parse_count, parse_price, published_model, set_model_override
-from toh_cli.providers.model import Model
 from toh_cli.providers.model_registry import model_of
 from toh_cli.providers.provider import Provider, find_provider
 from toh_cli.providers.resolve import route_of
+from toh_cli.providers.route import Model
 from toh_cli.render.rows import ACCENT, MUTED
 from toh_cli.render.setup import guess_remark, price_in_words
 from toh_cli.tui.chat import Chat

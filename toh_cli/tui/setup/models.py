@@ -7,14 +7,13 @@ from typing import Literal
 
 from rich.segment import Segment
 
-from toh_cli.config.settings import Settings
-from toh_cli.config.tables import looks_like_key
+from toh_cli.config.settings import Settings, looks_like_key
 from toh_cli.core.errors import TohError
 from toh_cli.core.text import plural
 from toh_cli.manage import refresh
-from toh_cli.manage.models import ListedModel, list_models
-from toh_cli.manage.overview import list_providers, usable_providers
+from toh_cli.manage.models import ListedModel, list_models, list_providers
 from toh_cli.manage.setup import select_model
+from toh_cli.providers.auth import usable_providers
 from toh_cli.providers.model_registry import default_model_of, model_of
 from toh_cli.providers.provider import Provider, find_provider
 from toh_cli.render.formatting import format_tokens

@@ -8,20 +8,14 @@ from typing import get_args
 import msgspec
 from rich.segment import Segment
 
-from toh_cli.config.tables import ProviderApi
+from toh_cli.config.settings import ProviderApi
 from toh_cli.core.messages import Json
 from toh_cli.core.options import AuthKind
 from toh_cli.core.text import plural
 from toh_cli.manage import setup
+from toh_cli.manage.endpoints import SmokeResult, smoke_test
 from toh_cli.manage.login import log_out, sign_in_title
-from toh_cli.manage.models import list_models
-from toh_cli.manage.overview import (
-    ProviderInfo,
-    configured_providers,
-    describe_provider,
-    has_stored_key,
-    list_providers,
-)
+from toh_cli.manage.models import ProviderInfo, describe_provider, list_models, list_providers
 from toh_cli.manage.providers import (
     check_removable,
     checked_draft,
@@ -30,7 +24,7 @@ from toh_cli.manage.providers import (
     remove_provider,
     set_enabled,
 )
-from toh_cli.manage.smoke_test import SmokeResult, smoke_test
+from toh_cli.providers.auth import configured_providers, has_stored_key
 from toh_cli.providers.provider import find_provider
 from toh_cli.render.rows import MUTED, Block, Row, literal, wrap
 from toh_cli.render.setup import MARKS, milliseconds, smoke_verdict

@@ -13,7 +13,7 @@ from toh_cli.core.text import printable
 from toh_cli.manage.login import sign_in_title
 from toh_cli.manage.models import Note
 from toh_cli.manage.setup import Answer
-from toh_cli.providers.accounts.oauth import AuthPrompt
+from toh_cli.providers.oauth import AuthPrompt
 from toh_cli.providers.provider import Provider
 from toh_cli.render.rows import (
     ACCENT,

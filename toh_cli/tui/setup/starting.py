@@ -5,15 +5,15 @@ from functools import partial
 
 from rich.style import Style
 
-from toh_cli.config.settings import Settings
-from toh_cli.config.tables import looks_like_key
+from toh_cli.config.settings import Settings, looks_like_key
 from toh_cli.core.errors import TohError
 from toh_cli.core.text import plural
 from toh_cli.manage import setup as flow
-from toh_cli.manage.importing import PROGRAMS, ImportPlan, PlannedProvider, apply_import, plan_import
-from toh_cli.manage.models import ListedModel, list_models
-from toh_cli.manage.overview import ProviderInfo, list_providers, usable_providers
+from toh_cli.manage.import_sources import PROGRAMS
+from toh_cli.manage.importing import ImportPlan, PlannedProvider, apply_import, plan_import
+from toh_cli.manage.models import ListedModel, ProviderInfo, list_models, list_providers
 from toh_cli.manage.providers import draft_provider, suggested_name
+from toh_cli.providers.auth import usable_providers
 from toh_cli.providers.presets import FIRST_RUN, PRESETS, VENDOR_ALIASES
 from toh_cli.providers.resolve import choose_model
 from toh_cli.render.rows import BAD, GOOD, MUTED, WARNING

@@ -12,9 +12,9 @@ from toh_cli.config.credentials import stored_keys
 from toh_cli.config.settings import load_settings
 from toh_cli.core.errors import TohError
 from toh_cli.manage.login import log_out, provider_for_login, provider_for_sign_in, sign_in
-from toh_cli.manage.overview import describe_provider
+from toh_cli.manage.models import describe_provider
 from toh_cli.manage.providers import add_provider, draft_provider, edit_provider, remove_provider
-from toh_cli.providers.accounts import oauth
+from toh_cli.providers import oauth
 
 
 async def fails(client, home, saying, provider="chatgpt", **options):

@@ -13,15 +13,34 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from toh_cli.config.claude_rules import ClaudeRule
-from toh_cli.config.hooks import Hook
 from toh_cli.config.inventory import Item, State
-from toh_cli.config.programs import Origin, Program
-from toh_cli.config.settings import Settings
-from toh_cli.config.tables import McpSettings, expand_variables
-from toh_cli.config.trust import TrustItem, predates_scripts, untrusted
+from toh_cli.config.settings import HookEvent, McpSettings, Settings, expand_variables, matcher_pattern
+from toh_cli.config.trust import Origin, Program, TrustItem, predates_scripts, untrusted
 from toh_cli.core.errors import TohError
 from toh_cli.core.paths import repository_root
 from toh_cli.core.secrets import Redactor
+
+
+class Hook(Struct, frozen=True):
+    event: HookEvent
+    program: Program
+    matcher: str = ""
+    timeout: float | None = None
+    condition: ClaudeRule | None = None  # It runs only for the calls that this matches.
+    in_background: bool = False
+
+    @property
+    def title(self) -> str:
+        """Such as "PreToolUse(Bash)"."""
+        scope = self.condition.text if self.condition else self.matcher
+        return self.event if scope in ("", "*") else f"{self.event}({scope})"
+
+    @property
+    def name(self) -> str:
+        return f"{self.title}: {self.program.command}"
+
+    def matches(self, *names: str) -> bool:
+        return any(re.search(matcher_pattern(self.matcher), name) for name in names)
 
 
 class Entry(Struct, frozen=True):

@@ -15,10 +15,8 @@ from toh_cli.config.settings import Settings, load_settings
 from toh_cli.core.errors import TohError, suggest
 from toh_cli.core.messages import Json
 from toh_cli.core.secrets import Redactor, Secret
-from toh_cli.manage.importing import cc_switch, claude_code, codex, opencode, pi
-from toh_cli.manage.importing.scan import FoundProvider, ImportScan, contents, parse
+from toh_cli.manage.import_sources import PROGRAMS, FoundProvider, ImportScan, contents, parse
 from toh_cli.manage.models import Note, adopt_default, login_hint
-from toh_cli.manage.overview import configured_providers, has_stored_key, key_source, needs_key
 from toh_cli.manage.providers import (
     ProviderDraft,
     checked_draft,
@@ -27,20 +25,19 @@ from toh_cli.manage.providers import (
     provider_with,
     save_drafts,
 )
-from toh_cli.providers.auth import add_known_keys, find_key
+from toh_cli.providers.auth import (
+    add_known_keys,
+    configured_providers,
+    find_key,
+    has_stored_key,
+    key_source,
+    needs_key,
+)
 from toh_cli.providers.catalog import current_catalog
 from toh_cli.providers.presets import VENDOR_ALIASES, preset_for
 from toh_cli.providers.provider import Provider, find_provider, origin_of, same_endpoint
 
 _EXPORT_VERSION = 1
-
-PROGRAMS = {
-    "claude-code": claude_code.find,
-    "codex": codex.find,
-    "opencode": opencode.find,
-    "pi": pi.find,
-    "cc-switch": cc_switch.find,
-}
 
 
 class PlannedProvider(Struct, frozen=True):

@@ -17,7 +17,7 @@ from toh_cli.config.settings import load_settings
 from toh_cli.core.errors import TohError
 from toh_cli.manage.login import log_out
 from toh_cli.manage.providers import edit_provider
-from toh_cli.providers.accounts import oauth
+from toh_cli.providers import oauth
 from toh_cli.providers.auth import request_headers
 
 MODEL = "chatgpt/gpt-6.1-sol"

@@ -2,23 +2,88 @@
 
 from __future__ import annotations
 
+import re
 import tomllib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from toh_cli.config.tables import ProviderSettings
-from toh_cli.config.validation import describe_invalid_setting
+from toh_cli.config.settings import (
+    ProviderSettings,
+    describe_invalid_setting,
+    parse_settings,
+    read_settings_text,
+)
+from toh_cli.core import paths
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Json
+from toh_cli.core.storage import locked, write_atomically
 
 if TYPE_CHECKING:
     from tomlkit import TOMLDocument
 
+_HEADER = r"(?m)^(?=[ \t]*\[)"
 _INLINE = ("headers", "retry", "price", "image_limits")
 # Their keys are the user's own names, and even an empty entry counts.
 _NAMED_TABLES = ("providers", "models")
+
+
+@contextmanager
+def editing_settings() -> Iterator[TOMLDocument]:
+    """The document to change. It is saved, under a lock, only if it is valid before and after."""
+    import tomlkit
+
+    path = paths.settings_file()
+    with locked(path):
+        before = read_settings_text(path)
+        parse_settings(before, path)
+        document = tomlkit.parse(before)
+        yield document
+        after = with_comments_in_place(before, tomlkit.dumps(document))
+        parse_settings(after, path)
+        write_atomically(path, after.encode())
+
+
+def with_comments_in_place(before: str, after: str) -> str:
+    """`after`, which is `before` as tomlkit edited it, with each table's leading comments kept above it.
+
+    tomlkit counts those comments as the end of the previous table. They would be deleted with that table,
+    and left behind when something is added to it.
+    """
+    earlier, tables = re.split(_HEADER, before), re.split(_HEADER, after)
+    for number, table in enumerate(earlier[1:], 1):
+        if "#" not in (comments := _closing_comments(table)):
+            continue
+        places = {_header(each): place for place, each in enumerate(tables) if place}
+        following = (places[header] for header in map(_header, earlier[number + 1 :]) if header in places)
+        above = next(following, len(tables)) - 1
+        if (holder := places.get(_header(table))) is not None:
+            in_place = holder == above and tables[holder].rstrip().endswith(comments.rstrip())
+            if in_place or number == len(earlier) - 1:  # Those that end the file are above no table.
+                continue
+            tables[holder] = "".join(tables[holder].rsplit(f"\n{comments.rstrip()}", 1))
+        tables[above] = f"{tables[above].rstrip()}\n{comments}".lstrip("" if above else "\n")
+    fixed = "".join(tables)
+    with suppress(tomllib.TOMLDecodeError):  # A line inside a long string can look like a header.
+        if tomllib.loads(fixed) == tomllib.loads(after):
+            return fixed
+    return after
+
+
+def _header(table: str) -> str:
+    return table.partition("\n")[0]
+
+
+def _closing_comments(table: str) -> str:
+    """Those before a blank line are about the table itself, such as a key that is commented out."""
+    lines = table.splitlines(keepends=True)
+    start = len(lines)
+    while lines[start - 1].lstrip()[:1] in ("", "#"):
+        start -= 1
+    start = next((number for number in range(start, len(lines)) if lines[number].isspace()), start)
+    return "".join(lines[start:])
 
 
 def merge(document: TOMLDocument, changes: Json) -> None:
