@@ -2,7 +2,7 @@
 
 Usage: PYTHONPATH=scripts harbor run --agent harbor_agent:Toh --model PROVIDER/MODEL --dataset NAME
 
-Harbor imports this file in its own environment, so it does not import toh. See docs/benchmarks.md.
+Harbor imports this file in its own environment, so it does not import toh. See docs/performance.md.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The pages about scripts are true: their tables match the code, and their examples run."""
+"""The page about scripts is true: its tables match the code, and its examples run."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from toh_cli.core.errors import REASONS
 from toh_cli.core.events import AttemptResult, AttemptUpdated
 
 ROOT = Path(__file__).parents[2]
-SCRIPTING, RECIPES = ((ROOT / "docs" / name).read_text("utf-8") for name in ("scripting.md", "recipes.md"))
+SCRIPTING = (ROOT / "docs" / "scripting.md").read_text("utf-8")
 SCHEMA_TEXT = (ROOT / "docs" / "output.schema.json").read_text("utf-8")
 SCHEMA = json.loads(SCHEMA_TEXT)
 FIELDS = {
@@ -119,8 +119,7 @@ def shell(server, configure, workspace, tmp_path, monkeypatch):
     return run
 
 
-SUMMARY, WITH_SCHEMA, RECORD_AND_REPLAY = blocks(SCRIPTING, "sh")
-RESULT, EVENTS, COMMIT, RECORD = blocks(RECIPES, "sh")
+SUMMARY, WITH_SCHEMA, RECORD_AND_REPLAY, RESULT, EVENTS, COMMIT, RECORD = blocks(SCRIPTING, "sh")
 
 
 def test_the_examples_of_the_reference(shell, server, workspace):
@@ -156,7 +155,7 @@ def test_a_commit_gets_only_a_whole_message(shell, server):
 
 
 def test_the_steps_of_the_github_job(shell, server, monkeypatch):
-    [job] = blocks(RECIPES, "yaml")
+    [job] = blocks(SCRIPTING, "yaml")
     smoke_test, review = map(textwrap.dedent, re.findall(r"run: \|\n((?: {10}.*\n)+)", job))
     finding = {"path": "calc.py", "line": 1, "severity": "high", "title": "Wrong sign", "body": ""}
     server.play(says("calc.py"), says(json.dumps({"findings": [finding]})))
