@@ -8,8 +8,8 @@ from toh_cli.render.feed import Feed, blocks_of
 from toh_cli.render.notices import NoticeBlock, user_blocks
 from toh_cli.render.rows import rows_of, text_of
 from toh_cli.sessions import store
+from toh_cli.tui.dialogs import Question
 from toh_cli.tui.opening import open_chat
-from toh_cli.tui.question import Question
 from toh_cli.tui.state import ChatState
 
 MODEL = {"provider": "deepseek-official", "model": "deepseek-v4-pro"}

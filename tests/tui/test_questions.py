@@ -14,8 +14,8 @@ from toh_cli.config.project import save_chat_mode, saved_chat_mode
 from toh_cli.core.events import ApprovalRequest
 from toh_cli.core.messages import Text
 from toh_cli.tools.permissions.rules import saved_rules
-from toh_cli.tui.approvals import ask_approval
 from toh_cli.tui.drafts import History
+from toh_cli.tui.questions import ask_approval
 
 TOUCH = calls(call("bash", command="touch made"))
 UP, DOWN = "\x1b[A", "\x1b[B"

@@ -12,8 +12,8 @@ from toh_cli.core.diffs import describe_change
 from toh_cli.core.events import ApprovalRequest
 from toh_cli.core.messages import FileChange
 from toh_cli.render import diff
-from toh_cli.tui.approvals import ask_approval
-from toh_cli.tui.review import ReviewScreen
+from toh_cli.tui.commands.review import ReviewScreen
+from toh_cli.tui.questions import ask_approval
 
 BEFORE = "".join(f"line {n}\n" for n in range(1, 41))
 TWO_HUNKS = BEFORE.replace("line 2\n", "two\n").replace("line 30\n", "thirty\n")

@@ -11,7 +11,7 @@ from support.server import refusal
 from support.waiting import until
 
 from toh_cli.core.events import Notice
-from toh_cli.tui.notifications import notification
+from toh_cli.tui.terminal import notification
 
 
 async def test_ctrl_b_makes_a_job_that_the_footer_counts_and_jobs_shows_and_stops(server):

@@ -180,7 +180,7 @@ class ChatApp(App[None], inherit_bindings=False):
         await self.keyboard.typing_pause()
 
     def ring(self, message: str) -> None:
-        from toh_cli.tui.notifications import notification
+        from toh_cli.tui.terminal import notification
 
         async def notify() -> None:
             redactor, root = self.state.redactor, self.state.root

@@ -13,11 +13,9 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from toh_cli.render.rows import ACCENT, MUTED, STRONG, WARNING, Row, clipped
-from toh_cli.tui.autocomplete import Autocomplete
-from toh_cli.tui.dialogs import Dialog, Layout
+from toh_cli.tui.dialogs import Dialog, Layout, Question
 from toh_cli.tui.drawing import BLANK, filled, hint_rows, line, phrase, rule
-from toh_cli.tui.editor import Editor
-from toh_cli.tui.question import Question
+from toh_cli.tui.editor import Autocomplete, Editor
 from toh_cli.tui.state import ChatState
 from toh_cli.tui.status import FRAME_SECONDS, footer_rows
 from toh_cli.tui.transcript import Transcript

@@ -1,6 +1,13 @@
-"""The text input. It holds the draft, and saves that while it serves as a dialog's field."""
+"""The text input, and its suggestions for the `/command` or `@file` that is being typed."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+import asyncio
+import heapq
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from rich.text import Text
 from textual import events
@@ -9,10 +16,15 @@ from textual.content import Content
 from textual.widgets import TextArea
 from textual.widgets.text_area import EditHistory, Selection
 
-from toh_cli.core.text import printable
+from toh_cli.core.errors import ToolError
+from toh_cli.core.text import occurrences, printable
 from toh_cli.render.rows import ACCENT
-from toh_cli.tui.dialogs import Field
+from toh_cli.tui.dialogs import Field, Option, OptionList, fuzzy_matcher
 from toh_cli.tui.drafts import TAG
+from toh_cli.tui.state import ChatState
+
+if TYPE_CHECKING:
+    from toh_cli.tui.chat import SlashCommand
 
 _ACTIONS = {binding.key: binding.action for binding in Binding.make_bindings(TextArea.BINDINGS)} | {
     **dict.fromkeys(("ctrl+underscore", "ctrl+minus", "ctrl+slash"), "undo"),
@@ -22,6 +34,12 @@ _ACTIONS = {binding.key: binding.action for binding in Binding.make_bindings(Tex
     "alt+d": "delete_word_right",
     "ctrl+b": "cursor_left",
 }
+
+_COMMAND = re.compile(r"/[^\s/]*")
+_MENTION = re.compile(r"(?<![A-Za-z0-9_@/\\.`])@[^\s@]*$")
+_MAX_MENTION_LENGTH = 300
+_MAX_FILES = 50
+_FETCH_TIMEOUT = 1.0  # Seconds that Tab or Enter waits for suggestions that are on their way.
 
 
 class _SavedDraft(NamedTuple):
@@ -111,3 +129,118 @@ def typable(text: str) -> str:
 
 def _new_history() -> EditHistory:
     return EditHistory(max_checkpoints=50, checkpoint_timer=2.0, checkpoint_max_characters=100)
+
+
+class Autocomplete:
+    def __init__(self, editor: Editor, state: ChatState) -> None:
+        self.commands: Iterable[SlashCommand] = ()
+        self.suggestions: OptionList[str] = OptionList()  # Each value replaces the word at the cursor.
+        self.max_height = 0  # Since the word was begun, so that the editor stays put as the list narrows.
+        self._editor = editor
+        self._state = state
+        self._word = ""
+        self._fetching: asyncio.Task[None] | None = None
+        self._listing: asyncio.Task[list[str]] | None = None
+
+    def update(self) -> None:
+        if (word := word_to_complete(self._editor.text, self._editor.before_cursor)) != self._word:
+            if self._fetching:
+                self._fetching.cancel()
+            self._word = word
+            if word:
+                self._fetching = self._state.tasks.start(self._fetch(word))
+            else:
+                self._close()
+
+    async def press(self, key: str) -> bool:
+        """False leaves the key to the draft. Enter also sends a command, or a word that is complete."""
+        if not self._word:
+            return False
+        self.update()  # A click may have moved the cursor.
+        if self._fetching and key in ("tab", "enter"):
+            await asyncio.wait([self._fetching], timeout=_FETCH_TIMEOUT)
+        is_stale = self._fetching and not self._fetching.done()
+        if is_stale or not (selected := self.suggestions.selected):
+            return False
+        if key in ("up", "down"):
+            self.suggestions.move(1 if key == "down" else -1)
+        elif key == "escape":
+            self._close()
+        elif key in ("tab", "enter"):
+            sends = key == "enter" and (self._word.startswith("/") or selected.value == self._word)
+            goes_on = key == "tab" and selected.value.endswith("/")  # Into the folder.
+            self._editor.type(selected.value if goes_on else f"{selected.value} ", replacing=len(self._word))
+            self.update()
+            return not sends
+        return key in ("up", "down", "escape")
+
+    def _close(self) -> None:
+        if self._listing:
+            self._listing.cancel()
+        self.suggestions, self.max_height, self._listing = OptionList(), 0, None
+
+    async def _fetch(self, word: str) -> None:
+        await self._state.loaded.wait()
+        options = self._commands(word[1:].lower()) if word.startswith("/") else await self._files(word[1:])
+        self.suggestions, self.max_height = OptionList(options), max(self.max_height, len(options))
+        self._state.view.redraw()
+
+    def _commands(self, typed: str) -> list[Option[str]]:
+        def names(command: SlashCommand) -> tuple[str, ...]:
+            return command.name.lower(), *command.aliases
+
+        found = [each for each in self.commands if any(name.startswith(typed) for name in names(each))]
+        found.sort(key=lambda each: (typed not in names(each), not names(each)[0].startswith(typed)))
+        return [Option(f"/{command.name}", command.usage, command.summary) for command in found]
+
+    async def _files(self, typed: str) -> list[Option[str]]:
+        self._listing = self._listing or asyncio.create_task(_list_paths(self._state.root))
+        files = await asyncio.shield(self._listing)  # Once for each mention, however fast it is typed.
+        resources = {name for name in self._state.resources if name.isprintable() and " " not in name}
+        best = await asyncio.to_thread(best_paths, typed.removeprefix("./"), [*files, *resources], _MAX_FILES)
+        return [Option(f"@{name}" if name in resources else _mention(name), name) for name in best]
+
+
+def word_to_complete(draft: str, before_cursor: str) -> str:
+    """Empty if there is none. `before_cursor` is the start of the cursor's line."""
+    if draft == before_cursor and _COMMAND.fullmatch(draft):
+        return draft
+    mention = _MENTION.search(before_cursor[-_MAX_MENTION_LENGTH:])
+    return mention[0] if mention and not draft.startswith("!") else ""
+
+
+def best_paths(query: str, paths: Iterable[str], count: int) -> list[str]:
+    """The best matches first: in the file's name before in its folders, whole before scattered."""
+    query = query.casefold()
+    fuzzy_match = fuzzy_matcher(query)
+
+    def rank(path: str) -> tuple[object, ...]:
+        folded = path.casefold()
+        name = folded.removesuffix("/").rpartition("/")[2]
+        closeness = (
+            folded == query,
+            name.startswith(query),
+            query in name,
+            query in folded,
+            fuzzy_match(name),
+        )
+        tier = next((tier for tier, holds in enumerate(closeness) if holds), len(closeness))
+        return tier, path.startswith("."), path.count("/", 0, -1), len(path) if query else 0, path
+
+    return heapq.nsmallest(count, (path for path in paths if fuzzy_match(path.casefold())), key=rank)
+
+
+async def _list_paths(root: Path) -> list[str]:
+    """The files, and their folders with a slash at the end."""
+    from toh_cli.tools.search import list_files
+
+    try:
+        files = [name for name in await list_files(root) if name.isprintable()]
+    except ToolError:
+        return []
+    parents = {name.rpartition("/")[0] + "/" for name in files if "/" in name}
+    return [*files, *{parent[: slash + 1] for parent in parents for slash in occurrences(parent, "/")}]
+
+
+def _mention(path: str) -> str:
+    return f"@{path}" if re.fullmatch(r"[\w./+-]+", path) else f"@'{path}'" if '"' in path else f'@"{path}"'

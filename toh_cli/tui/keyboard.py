@@ -13,10 +13,9 @@ from textual.app import App
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Image
 from toh_cli.render.approval import EnterDelay
-from toh_cli.tui.dialogs import Dialog
+from toh_cli.tui.dialogs import Dialog, Question
 from toh_cli.tui.dock import Dock
 from toh_cli.tui.editor import typable
-from toh_cli.tui.question import Question
 from toh_cli.tui.state import ChatState
 from toh_cli.tui.terminal import PastedEnter
 

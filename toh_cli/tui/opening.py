@@ -15,11 +15,17 @@ from toh_cli.providers.catalog import daily_reminder
 from toh_cli.render.notices import NoticeBlock
 from toh_cli.render.setup import InventorySummary
 from toh_cli.sessions.session import Session
-from toh_cli.tui.approvals import apply_saved_mode, ask_approval, ask_trust, offer_auto
 from toh_cli.tui.chat import Chat
 from toh_cli.tui.commands import COMMANDS
 from toh_cli.tui.commands.sessions import resume
-from toh_cli.tui.model_questions import ask_about_plan, ask_questions
+from toh_cli.tui.questions import (
+    apply_saved_mode,
+    ask_about_plan,
+    ask_approval,
+    ask_questions,
+    ask_trust,
+    offer_auto,
+)
 from toh_cli.tui.state import ChatState
 
 

@@ -1,29 +1,39 @@
-"""Commands about what the next turn runs with: its mode, rules, context and project settings."""
+"""Commands about what the next turn runs with: its mode, rules, context, check and set-up."""
 
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+from msgspec.structs import replace
 from rich.segment import Segment
 
 from toh_cli.config.editing import editing_settings
+from toh_cli.config.inventory import Item
 from toh_cli.config.project import forget_chat_mode, saved_chat_mode, trust_request
 from toh_cli.config.settings import load_settings
+from toh_cli.core import events
 from toh_cli.core.errors import TohError, suggest
+from toh_cli.core.events import discard
 from toh_cli.core.messages import Usage
-from toh_cli.core.options import AgentMode, Thinking
+from toh_cli.core.options import MAX_ATTEMPTS, AgentMode, Thinking
 from toh_cli.core.paths import repository_root
-from toh_cli.core.text import visible
+from toh_cli.core.text import one_line, plural, visible
 from toh_cli.providers.route import Model
 from toh_cli.render.formatting import format_share, format_tokens, format_totals
+from toh_cli.render.markdown import AnswerBlock
+from toh_cli.render.notices import reports
 from toh_cli.render.rows import ACCENT, INDENT, MARGIN, MUTED, STRONG, Block, Row, Spans, dotted, wrap
-from toh_cli.render.setup import guess_remark
+from toh_cli.render.setup import InventoryBlock, guess_remark
 from toh_cli.tools.permissions import RuleInfo
-from toh_cli.tui.approvals import ask_trust
-from toh_cli.tui.chat import Chat, SlashCommand
-from toh_cli.tui.dialogs import Menu, MenuItem, Option, confirmation
-from toh_cli.tui.drawing import BLANK, line, phrase
+from toh_cli.tui.chat import Chat
+from toh_cli.tui.dialogs import Layout, Menu, MenuItem, Option, Pager, confirmation
+from toh_cli.tui.drawing import BLANK, TextBlock, line, phrase
 from toh_cli.tui.pickers import Picker
+from toh_cli.tui.questions import ask_trust
+from toh_cli.tui.status import spinner
+
+if TYPE_CHECKING:
+    from toh_cli.tools.mcp import ServerStatus
 
 Name = TypeVar("Name", bound=str)
 
@@ -226,22 +236,130 @@ async def review_trust(chat: Chat, _: str) -> None:
         chat.state.flash("Nothing waits for trust")
 
 
-COMMANDS = (
-    SlashCommand(
-        "thinking", "Set the thinking level", thinking, ("think", "effort"), "[level]", between_turns=True
-    ),
-    SlashCommand("mode", "Choose what runs without asking", mode, ("approvals",), "[mode]"),
-    SlashCommand("permissions", "List and remove permission rules", permissions, argument="[search]"),
-    SlashCommand("add-dir", "Make a folder part of the workspace", add_dir, (), "<folder>"),
-    SlashCommand("context", "Show what fills the context window", context, ("usage", "cost", "status")),
-    SlashCommand(
-        "compact", "Summarise to free context", compact, ("summarize",), "[focus]", between_turns=True
-    ),
-    SlashCommand(
-        "retry", "Retry a failed or interrupted turn", lambda chat, _: chat.retry(), between_turns=True
-    ),
-    SlashCommand(
-        "init", "Have the model write this project's AGENTS.md", init, between_turns=True, is_replaceable=True
-    ),
-    SlashCommand("trust", "Review what waits for trust", review_trust, between_turns=True),
-)
+class SideAnswer(Pager):
+    """The answer to `/btw`, as it arrives."""
+
+    is_animated = True
+
+    def __init__(self, question: str) -> None:
+        self._question = TextBlock(one_line(question, 200), STRONG)
+        super().__init__("Side question", [self._question])
+        self.hints = {"Esc": "cancel"}
+        self._text = ""
+
+    def show(self, event: events.Event) -> None:
+        if isinstance(event, events.TextDelta | events.Retrying):
+            self._set_text(self._text + event.delta if isinstance(event, events.TextDelta) else "")
+
+    def finish(self, answering: asyncio.Future[str]) -> None:
+        if answering.cancelled() or answering.exception():
+            self.close()
+            return
+        self._set_text(answering.result())
+        self.is_animated, self.hints = False, {"Esc": "close; this is not kept"}
+        self.redraw()
+
+    def press(self, key: str) -> bool:
+        is_early = self.is_animated and key in ("enter", "q", "question_mark")  # These would close it.
+        return is_early or super().press(key)
+
+    def draw(self, width: int, height: int) -> Layout:
+        waiting = [Row([Segment("Answering", MUTED)], [spinner()])] if self.is_animated else []
+        return Layout(super().draw(width, height - len(waiting)).above, waiting)
+
+    def _set_text(self, text: str) -> None:
+        self._text = text
+        self._body.replace([self._question, AnswerBlock(text)] if text.strip() else [self._question])
+
+
+async def plan(chat: Chat, task: str) -> None:
+    await mode(chat, "plan")
+    if task:
+        chat.refresh()
+        await chat.send(task)
+
+
+async def btw(chat: Chat, typed: str) -> None:
+    dialog = SideAnswer(typed)
+    answering = asyncio.ensure_future(chat.agent.btw(chat.state.pastes.unfold(typed), dialog.show))
+    answering.add_done_callback(dialog.finish)
+    try:
+        await chat.view.open(dialog)
+    finally:
+        answering.cancel()
+    if answering.done():
+        answering.result()  # A failure is reported, and the question returns to the editor.
+
+
+async def check(chat: Chat, typed: str) -> None:
+    agent = chat.agent
+    if typed:
+        agent.check = "" if typed == "off" else chat.state.pastes.unfold(typed)
+    if agent.check:
+        chat.note(f"The check is `{agent.redactor.redact(agent.check)}`. /check off removes it.")
+    else:
+        chat.note("There is no check. /check COMMAND sets one, which every turn must then pass.")
+
+
+async def attempts(chat: Chat, typed: str) -> None:
+    agent, (word, *task) = chat.agent, typed.split(maxsplit=1) or [""]
+    if not word and chat.last_attempts:
+        await chat.view.open(Pager("The last attempts", reports(chat.last_attempts, is_whole=True)))
+    elif typed == "off":
+        agent.attempts = None
+        chat.note("Prompts run in the workspace again.")
+    elif word not in map(str, range(1, MAX_ATTEMPTS + 1)):
+        hint = "/attempts 4 TASK tries one task four times, and /attempts 4 every later prompt."
+        raise TohError("USAGE", f"/attempts needs a number from 1 to {MAX_ATTEMPTS}.", hint)
+    elif task:
+        usual, agent.attempts = agent.attempts, int(word)
+        try:
+            await chat.send(*task)
+        finally:
+            agent.attempts = usual
+        chat.retry_command = chat.retry_command and f"/attempts {typed}"  # Not in the workspace itself.
+    else:
+        agent.attempts = int(word)
+        chat.note(f"Each prompt runs as {plural(agent.attempts, 'attempt')}, until /attempts off.")
+
+
+async def skills(chat: Chat, _: str) -> None:
+    items = [_in_chat(item, chat) for item in chat.agent.inventory() if item.kind in ("skill", "command")]
+    empty = "There are no skills or commands. They go in .toh/skills/NAME/SKILL.md and .toh/commands/NAME.md."
+    chat.note(InventoryBlock(items, chat.agent.cwd, empty))
+
+
+async def agents(chat: Chat, _: str) -> None:
+    items = [item for item in chat.agent.inventory() if item.kind in ("instructions", "subagent")]
+    empty = "There are no subagents or instructions. They go in .toh/agents/NAME.md and AGENTS.md."
+    chat.note(InventoryBlock(items, chat.agent.cwd, empty))
+
+
+async def hooks(chat: Chat, _: str) -> None:
+    items = [item for item in chat.agent.inventory() if item.kind == "hook"]
+    empty = "There are no hooks. They go in [[hooks.EVENT]] in config.toml, or in .claude/settings.json."
+    chat.note(InventoryBlock(items, chat.agent.cwd, empty))
+
+
+async def mcp(chat: Chat, _: str) -> None:
+    statuses = await chat.wait("Connecting to the MCP servers", chat.agent.mcp_servers(discard))
+    if statuses is not None:
+        by_name = {status.name: status for status in statuses}
+        items = [_live(item, by_name.get(item.name)) for item in chat.agent.inventory() if item.kind == "mcp"]
+        chat.note(InventoryBlock(items, chat.agent.cwd, "There are no MCP servers. `toh mcp add` adds one."))
+        chat.start_servers()
+
+
+def _live(item: Item, status: "ServerStatus | None") -> Item:
+    if item.state != "loaded":
+        return item
+    if not (status and status.state == "connected"):
+        return replace(item, state="skipped", reason=status.summary if status else "tools are off")
+    return replace(item, reason=" · ".join(filter(None, (status.summary, ", ".join(status.tools)))))
+
+
+def _in_chat(item: Item, chat: Chat) -> Item:
+    if item.state == "skipped" or not chat.commands.is_reserved(item.name):
+        return item
+    clash = f"/{item.name} is the chat's own, so call this one as /{item.kind}:{item.name}"
+    return replace(item, reason="; ".join(filter(None, (item.reason, clash))))

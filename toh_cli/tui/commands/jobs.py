@@ -11,7 +11,7 @@ from toh_cli.render.feed import blocks_of
 from toh_cli.render.rows import MUTED, Block, rows_of
 from toh_cli.tools.jobs import JobInfo
 from toh_cli.tools.task import SubagentInfo
-from toh_cli.tui.chat import Chat, SlashCommand
+from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Dialog, Layout, Option, OptionList
 from toh_cli.tui.drawing import TextBlock, filled, rule
 
@@ -115,9 +115,3 @@ async def jobs(chat: Chat, _: str) -> None:
 async def background(chat: Chat, _: str) -> None:
     if not chat.agent.move_to_background():
         chat.state.flash("There is no command to move to the background")
-
-
-COMMANDS = (
-    SlashCommand("jobs", "Show and stop jobs and subagents", jobs, ("ps",), is_replaceable=True),
-    SlashCommand("background", "Make the running command a job", background, ("bg",), is_replaceable=True),
-)

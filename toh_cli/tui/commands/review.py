@@ -1,23 +1,275 @@
-"""`/diff`: review what the session changed, take back a file, and turn remarks into the next prompt."""
+"""`/diff`: review what the session changed, take back a file, and turn remarks into the next prompt.
+
+Only the lines in view are laid out, so the size of a diff does not matter.
+"""
 
 import asyncio
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
+from typing import Literal
+
+from msgspec.structs import replace
+from rich.cells import cell_len, set_cell_size
+from rich.segment import Segment
 
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import FileChange
-from toh_cli.core.text import exact_start, one_line
-from toh_cli.render.diff import DiffLine
-from toh_cli.render.rows import Block, Row
+from toh_cli.core.text import exact_start, one_line, plural
+from toh_cli.render.diff import BETWEEN_HUNKS, DiffLayout, DiffLine, change_counts
+from toh_cli.render.rows import (
+    ACCENT,
+    INDENT,
+    MARGIN,
+    MUTED,
+    PLAIN,
+    STRONG,
+    Block,
+    Row,
+    Spans,
+    literal,
+    width_of,
+    wrap,
+)
 from toh_cli.sessions.checkpoints import Checkpoint, history, undo
-from toh_cli.tui.chat import Chat, SlashCommand
+from toh_cli.tui.chat import Chat
 from toh_cli.tui.commands.changes import ask_and_apply, describe_failures, for_session
-from toh_cli.tui.dialogs import MenuItem, Option, TextPrompt
+from toh_cli.tui.dialogs import Dialog, Layout, MenuItem, Option, TextPrompt
 from toh_cli.tui.drafts import PasteStore
+from toh_cli.tui.drawing import POINTER, filled, padded, rule, spread
 from toh_cli.tui.pickers import Picker
-from toh_cli.tui.review import FileView, Remarks, ReviewScreen
 
-_MAX_QUOTE_LENGTH = 300
+Action = Literal["remark", "revert", "find"]
+Remarks = dict[DiffLine, str]
+
+_ACTIONS: dict[str, Action] = {"enter": "remark", "c": "remark", "r": "revert", "slash": "find"}
+_NO_DIFF = DiffLine(
+    "", 0, "No lines to show: it is empty, binary, secret or very large, or its mode changed."
+)
+_REVERT = " revert "
+_SIDE_BY_SIDE_WIDTH = 120
+_MAX_LIST_COLUMNS, _MAX_LIST_ROWS = 48, 4
+_MAX_LINE_ROWS = 10
+_MAX_CACHED_LINES = 500
+_WHEEL_LINES = 3
+
+_MAX_CITED_LENGTH = 300
+
+
+class FileView:
+    """One file's diff, with a pointer at one of its lines."""
+
+    def __init__(self, change: FileChange, remarks: Remarks) -> None:
+        self._layout = DiffLayout(change, is_exact=True)
+        self._remarks = remarks
+        self._line_rows = lru_cache(_MAX_CACHED_LINES)(self._lay_out)
+        self.lines = lines = self._layout.lines or [_NO_DIFF]
+        starts = [0, *(index + 1 for index, line in enumerate(lines) if line is BETWEEN_HUNKS)]
+        # Each hunk's first changed line.
+        self.hunks = [
+            next((index for index in range(start, len(lines)) if lines[index].sign != " "), start)
+            for start in starts
+        ]
+        self.position, self._top = self.hunks[0], 0
+        self.drawn: list[int] = []  # The index of the line in each row.
+
+    def move(self, lines: int, *, scrolls: bool = False) -> None:
+        self.position = max(0, min(self.position + lines, len(self.lines) - 1))
+        self._top = max(0, self._top + lines * scrolls)
+
+    def go_to_hunk(self, position: int) -> None:
+        self.position, self._top = position, max(0, position - 3)
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        lowest, highest = (
+            self._top_for(last, width, height) for last in (self.position, len(self.lines) - 1)
+        )
+        self._top = max(lowest, min(self._top, self.position, highest))
+        rows: list[Row] = []
+        self.drawn = []
+        for index in range(self._top, min(self._top + height, len(self.lines))):
+            rows += self.rows(index, width)
+            self.drawn += [index] * (len(rows) - len(self.drawn))
+            if len(rows) >= height:
+                break
+        return rows[:height]
+
+    def rows(self, index: int, width: int) -> list[Row]:
+        line = self.lines[index]
+        rows = [*self._line_rows(line, width)]
+        if index == self.position:
+            rows[0] = replace(rows[0], margin=[*POINTER, *rows[0].margin[1:]])
+        if remark := self._remarks.get(line):
+            rows += wrap([literal(remark, ACCENT)], width, [*MARGIN, Segment(" ↳ ", ACCENT)], band="prompt")
+        return rows
+
+    def _lay_out(self, line: DiffLine, width: int) -> list[Row]:
+        rows = self._layout.rows(line._replace(text=line.text[: _MAX_LINE_ROWS * width]), width)
+        if len(rows) > _MAX_LINE_ROWS:
+            size = Segment(f"… {plural(len(line.text), 'character')} in all", MUTED)
+            rows[_MAX_LINE_ROWS - 1 :] = [replace(rows[-1], body=[size])]
+        return rows
+
+    def _top_for(self, last: int, width: int, height: int) -> int:
+        """The first line of a view that ends with the line `last`."""
+        if last - self._top > 2 * height and last != self.position:  # Too far below to matter.
+            return last
+        for index in range(last, -1, -1):
+            if (height := height - len(self.rows(index, width))) < 0:
+                return min(index + 1, last)
+        return 0
+
+
+class ReviewScreen(Dialog[Action]):
+    """Gives what the user wants to do with the line or file at the pointer, and can then be opened again."""
+
+    def __init__(self, changes: Sequence[FileChange], scope: str) -> None:
+        super().__init__("")
+        self.remarks: dict[str, Remarks] = {}  # By path.
+        self._scope = scope
+        self._position = 0
+        self._list_columns = self._list_rows = self._list_top = self._width = 0
+        self._keys: dict[tuple[str, ...], Callable[[], None]] = {
+            ("up", "k"): lambda: self.file.move(-1),
+            ("down", "j"): lambda: self.file.move(1),
+            ("shift+up",): lambda: self.file.move(-_WHEEL_LINES, scrolls=True),
+            ("shift+down",): lambda: self.file.move(_WHEEL_LINES, scrolls=True),
+            ("pageup",): partial(self._turn_page, -1),
+            ("pagedown", "space"): partial(self._turn_page, 1),
+            ("home",): lambda: self.file.move(-len(self.file.lines)),
+            ("end",): lambda: self.file.move(len(self.file.lines)),
+            ("left", "shift+tab"): lambda: self.select((self._position - 1) % len(self.changes)),
+            ("right", "tab"): lambda: self.select((self._position + 1) % len(self.changes)),
+            ("p",): self._previous_hunk,
+            ("n",): self._next_hunk,
+            ("q",): self.close,
+        }
+        self.set_changes(changes)
+
+    @property
+    def change(self) -> FileChange:
+        return self.changes[self._position]
+
+    def set_changes(self, changes: Sequence[FileChange]) -> None:
+        self.changes = changes
+        self.select(min(self._position, len(changes) - 1))
+
+    def select(self, position: int) -> None:
+        self._position = position
+        self.file = FileView(self.change, self.remarks.setdefault(self.change.path, {}))
+
+    def opened(self) -> "ReviewScreen":
+        """Itself, ready for another answer."""
+        self.answer = asyncio.get_running_loop().create_future()
+        added, removed = sum(c.added for c in self.changes), sum(c.removed for c in self.changes)
+        self.title = f"{plural(len(self.changes), 'file')} changed by {self._scope} · +{added:,} -{removed:,}"
+        remarks = sum(map(len, self.remarks.values()))
+        self.hints = {
+            "↑↓": "line",
+            "n p": "hunk",
+            "←→": "file",
+            "/": "find",
+            "Enter": "remark",
+            "r": "revert",
+        }
+        self.hints["Esc"] = f"put {plural(remarks, 'remark')} in the prompt" if remarks else "close"
+        return self
+
+    def press(self, key: str) -> bool:
+        if key in _ACTIONS:
+            self.close(_ACTIONS[key])
+        elif act := next((act for keys, act in self._keys.items() if key in keys), None):
+            act()
+        else:
+            return super().press(key)
+        return True
+
+    def click(self, column: int, row: int, count: int) -> None:
+        """A click points at a file or a line, and a double click remarks on the line."""
+        diff_row = row - self._list_rows - 1
+        if self._is_in_list(column, row):
+            if count == 1 and self._list_top + row < len(self.changes):
+                self.select(self._list_top + row)
+        elif diff_row < 0:
+            if column >= self._width - len(_REVERT) - 1:
+                self.close("revert")
+        elif diff_row < len(self.file.drawn):
+            self.file.position = self.file.drawn[diff_row]
+            if count == 2:
+                self.close("remark")
+
+    def wheel(self, column: int, row: int, direction: str) -> bool:
+        if not self._is_in_list(column, row):
+            return super().wheel(column, row, direction)
+        if 0 <= (position := self._position + (1 if direction == "down" else -1)) < len(self.changes):
+            self.select(position)
+        return True
+
+    def draw(self, width: int, height: int) -> Layout:
+        """The list is beside the diff where there is room, and else above it."""
+        self._width = width
+        if width < _SIDE_BY_SIDE_WIDTH:
+            self._list_columns, self._list_rows = 0, min(len(self.changes), _MAX_LIST_ROWS, height // 4)
+            files = map(Row, self._file_list(width, self._list_rows))
+            return Layout(below=[*files, *self._diff(width, height - self._list_rows)])
+        self._list_columns, self._list_rows = min(width // 4, _MAX_LIST_COLUMNS), 0
+        names, bar = [*self._file_list(self._list_columns, height), *[()] * height], Segment(" │ ", MUTED)
+        rows = self._diff(width - self._list_columns - len(bar.text), height)
+        return Layout(
+            below=[
+                replace(row, margin=[*padded(name, self._list_columns), bar, *row.margin])
+                for name, row in zip(names, rows, strict=False)
+            ]
+        )
+
+    def _is_in_list(self, column: int, row: int) -> bool:
+        return column < self._list_columns or row < self._list_rows
+
+    def _file_list(self, width: int, height: int) -> Iterator[Spans]:
+        top = max(min(self._list_top, self._position - 1), self._position - height + 2)
+        self._list_top = top = max(min(top, self._position, len(self.changes) - height), 0)
+        for change in self.changes[top : top + height]:
+            is_current = change is self.change
+            remarks = len(self.remarks.get(change.path, ()))
+            aside = [
+                Segment(f"↳{remarks} " if remarks else "", ACCENT),
+                *change_counts(change.added, change.removed),
+            ]
+            path = _path_end(change.path, width - width_of(aside) - 2 * len(INDENT))
+            name = Segment(path, ACCENT + STRONG if is_current else PLAIN)
+            yield spread([*(POINTER if is_current else MARGIN), name], aside, width)
+
+    def _diff(self, width: int, height: int) -> list[Row]:
+        file = self.file
+        hunk = max(sum(start <= file.position for start in file.hunks), 1)
+        place = f" · file {self._position + 1}/{len(self.changes)} · hunk {hunk}/{len(file.hunks)}"
+        path = _path_end(self.change.path, width - len(place) - len(_REVERT) - 10)
+        heading = rule(width - len(_REVERT) - 1, [Segment(path, STRONG), Segment(place, MUTED)])
+        heading = Row([*heading.body, Segment(_REVERT, ACCENT), Segment("─", MUTED)])
+        return filled([heading, *file.draw(width, max(height - 1, 1))], height)
+
+    def _turn_page(self, direction: int) -> None:
+        self.file.move(direction * max(len(set(self.file.drawn)) - 1, 1), scrolls=True)
+
+    def _next_hunk(self) -> None:
+        if later := [start for start in self.file.hunks if start > self.file.position]:
+            self.file.go_to_hunk(later[0])
+        elif self._position + 1 < len(self.changes):
+            self.select(self._position + 1)
+
+    def _previous_hunk(self) -> None:
+        if earlier := [start for start in self.file.hunks if start < self.file.position]:
+            self.file.go_to_hunk(earlier[-1])
+        elif self._position:
+            self.select(self._position - 1)
+            self.file.go_to_hunk(self.file.hunks[-1])
+
+
+def _path_end(path: str, width: int) -> str:
+    """A path that is too long loses its start, since the end tells files apart."""
+    path = exact_start(path, 5000)
+    if cell_len(path) <= width:
+        return path
+    return "…" + set_cell_size(path[::-1], max(width - 1, 1))[::-1]
 
 
 class _AroundPointer(Block, frozen=True):
@@ -116,13 +368,10 @@ def _paragraphs(remarks: dict[str, Remarks], pastes: PasteStore) -> Iterator[str
 
     for path, by_line in sorted(remarks.items()):
         for line, remark in sorted(by_line.items(), key=lambda item: item[0].number):
-            text = exact_start(line.text.strip(), _MAX_QUOTE_LENGTH) if line.sign else ""
+            text = exact_start(line.text.strip(), _MAX_CITED_LENGTH) if line.sign else ""
             yield f"In {quoted(_place(path, line))}\n" + (f"> {quoted(text)}\n" if text else "") + remark
 
 
 def _place(path: str, line: DiffLine) -> str:
     where = f" (removed line {line.number})" if line.sign == "-" else f":{line.number}" if line.sign else ""
     return exact_start(path, 500) + where
-
-
-COMMANDS = (SlashCommand("diff", "Review what this session changed", diff, ("changes",), "[last]"),)

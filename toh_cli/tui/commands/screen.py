@@ -5,15 +5,15 @@ import asyncio
 from toh_cli.config.editing import editing_settings
 from toh_cli.core.errors import TohError
 from toh_cli.render.feed import blocks_of
-from toh_cli.tui.chat import Chat, SlashCommand
+from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Dialog, Field, Option, Pager, TextPrompt
+from toh_cli.tui.document import MAX_MATCHES
 from toh_cli.tui.drafts import TAG
 from toh_cli.tui.drawing import Listing
 from toh_cli.tui.external import edit_text, print_and_wait
 from toh_cli.tui.pickers import Picker
 from toh_cli.tui.themes import THEMES
 from toh_cli.tui.transcript import Transcript
-from toh_cli.tui.transcript.finder import MAX_MATCHES
 
 SHORTCUTS = {
     "Writing": {
@@ -178,19 +178,3 @@ async def editor(chat: Chat, _: str) -> None:
     with view.suspended():
         edited = await edit_text(pastes.unfold(view.draft), chat.agent.redactor.environment())
     view.draft = pastes.fold_if_huge(edited)
-
-
-COMMANDS = (
-    SlashCommand("enhance", "Have the model rewrite a draft prompt", enhance, ("improve",), "[prompt]"),
-    SlashCommand("history", "Search your earlier prompts", history, argument="[search]"),
-    SlashCommand("editor", "Write the prompt in $EDITOR", editor, ("edit",)),
-    SlashCommand("find", "Find text in the conversation", find, ("search",), "[text]"),
-    SlashCommand("expand", "Expand or collapse reasoning, output and diffs", expand),
-    SlashCommand("print", "Print the conversation to the scrollback", print_transcript, ("transcript",)),
-    SlashCommand("theme", "Choose the colours", theme, ("themes",), "[name]"),
-    SlashCommand("mouse", "Turn mouse capture on or off", mouse),
-    SlashCommand("palette", "Search all commands", palette, ("commands",)),
-    SlashCommand("keys", "Show the keys", keys, ("hotkeys", "shortcuts")),
-    SlashCommand("help", "Show the commands and keys", help, ("?",)),
-    SlashCommand("quit", "Quit toh", quit, ("exit", "q")),
-)

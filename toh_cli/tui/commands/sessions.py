@@ -1,13 +1,16 @@
-"""Commands that start, resume, name and export sessions."""
+"""Commands that start, resume, move, name and export sessions."""
 
 import asyncio
 import os
 import time
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
+from pathlib import Path
 
 from toh_cli.core.errors import TohError
-from toh_cli.core.messages import AssistantMessage, Message, UserMessage
+from toh_cli.core.events import Finding
+from toh_cli.core.messages import AssistantMessage, Message, Text, UserMessage
+from toh_cli.core.options import Options
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import one_line, plural
 from toh_cli.render.export import save_export
@@ -16,10 +19,10 @@ from toh_cli.render.notices import NoticeBlock, PromptBlock
 from toh_cli.render.rows import Row, rows_of
 from toh_cli.sessions import store
 from toh_cli.sessions.store import SessionInfo, search_sessions
-from toh_cli.tui.chat import Chat, SlashCommand
+from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Option, TextPrompt, confirmation
 from toh_cli.tui.drawing import TextBlock
-from toh_cli.tui.pickers import Picker
+from toh_cli.tui.pickers import Checklist, Picker
 
 _MAX_PROMPT_PREVIEW, _MAX_REPLY_PREVIEW = 140, 1500  # Characters.
 _SEARCH_DELAY = 0.15
@@ -173,13 +176,76 @@ async def export(chat: Chat, name: str) -> None:
         chat.note(f"Exported to {name}")
 
 
-COMMANDS = (
-    SlashCommand("new", "Start a new session", new, ("clear", "reset"), between_turns=True),
-    SlashCommand(
-        "resume", "Resume a session", resume, ("sessions", "continue"), "[search]", between_turns=True
-    ),
-    SlashCommand("fork", "Continue in a copy", fork, ("branch",), "[title]", between_turns=True),
-    SlashCommand("rename", "Give this session a title", rename, ("name", "title"), "[title]"),
-    SlashCommand("copy", "Copy the last reply, or one code block", copy, argument="[code|n]"),
-    SlashCommand("export", "Save the session as .md, .json or .html", export, ("save",), "[file]"),
-)
+async def review(chat: Chat, typed: str) -> None:
+    from toh_cli.agent.review import review_for
+    from toh_cli.render.review import FindingBlock, findings_in, format_finding
+
+    if not await chat.offer_setup():
+        return
+    chat.view.transcript.follow()
+    result = await chat.wait("Reviewing", review_for(chat.agent, typed, chat.view.transcript.show))
+    if result and result.exception:
+        raise result.exception
+    if not (result and result.steps):
+        return
+    findings = findings_in(result)
+    for finding in findings:
+        chat.note(FindingBlock(finding))
+    if not findings:
+        chat.note("The review found nothing to fix.")
+    elif chosen := await _choose_findings(chat, findings):
+        listed = "\n\n".join(format_finding(finding) for finding in findings if finding in chosen)
+        chat.state.restore_drafts(f"A review found these. Check each, and fix it if it is real:\n\n{listed}")
+
+
+async def _choose_findings(chat: Chat, findings: list[Finding]) -> set[Finding] | None:
+    from toh_cli.render.review import place_of, title_of
+
+    options = [
+        Option(each, title_of(each), note=place_of(each), group=each.severity.title()) for each in findings
+    ]
+    title = f"{plural(len(findings), 'finding')}: tick those to fix"
+    await chat.view.typing_pause()
+    return await chat.view.open(
+        Checklist(title, options, {each for each in findings if each.severity != "low"})
+    )
+
+
+async def worktree(chat: Chat, typed: str) -> None:
+    """The chat closes and opens again there, with the same conversation."""
+    from toh_cli.sessions.worktree import Worktree
+
+    agent = chat.agent
+    current = agent.options.get("worktree") or ""
+    name = typed or await _choose_worktree(chat, current)
+    if name is None or name == current:
+        return
+    if running := [job for job in agent.jobs() if job.is_running]:
+        body = [f"That stops {plural(len(running), 'job')} running here."]
+        if not await chat.view.open(confirmation("Move to another checkout?", body, "Move")):
+            return
+    if name:  # Made here, so that a failure leaves the chat open.
+        opened = await asyncio.to_thread(Worktree.open, Path.cwd(), name)
+        await asyncio.to_thread(opened.close, keep=True)
+    mode = "read-only" if agent.mode == "plan" else agent.mode
+    carried = Options(worktree=name or None, mode=mode, provider=None)
+    if chat.state.status.footer.model:
+        carried |= Options(model=agent.selection.reference, thinking=agent.selection.thinking)
+    chat.state.reopen_with = agent.options | carried
+    chat.state.reopen_prompt = [Text("/mode plan")] if agent.mode == "plan" else []  # It is no option.
+    chat.view.exit()
+
+
+async def _choose_worktree(chat: Chat, current: str) -> str | None:
+    """Empty for the folder that toh began in."""
+    from toh_cli.sessions.worktree import list_worktrees
+
+    if names := list_worktrees(chat.agent.cwd):
+        options: list[Option[str | bool]] = [
+            Option("", "The main checkout", current=not current),
+            *(Option[str | bool](name, name, f"toh/{name}", current=name == current) for name in names),
+            Option(True, "A new worktree…"),
+        ]
+        if not isinstance(chosen := await chat.view.open(Picker("Work in", options)), bool):
+            return chosen
+    return await chat.view.open(TextPrompt("Name the new worktree")) or None

@@ -23,16 +23,17 @@ from toh_cli.render.feed import Feed, FrameThrottle, blocks_of
 from toh_cli.render.notices import ImageBlock, NoticeBlock, user_blocks
 from toh_cli.render.rows import CURRENT_MATCH, MATCH, Block, Highlights, Row
 from toh_cli.sessions.session import Summary
-from toh_cli.tui.painter import Painter
-from toh_cli.tui.transcript.document import (
+from toh_cli.tui.document import (
     START,
     BlockEntry,
     Document,
+    Finder,
     PositionedRow,
+    SearchHit,
     Viewport,
     selected_text,
 )
-from toh_cli.tui.transcript.finder import Finder, SearchHit
+from toh_cli.tui.themes import Painter
 
 _RIGHT_MARGIN = 2  # A space and the scrollbar, kept while that is hidden so that nothing rewraps.
 _WHEEL_ROWS = 3
