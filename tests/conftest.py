@@ -156,8 +156,7 @@ async def plan(vendor, client):
 def cli(monkeypatch, capfd):
     """Runs toh in this process, with no terminal. It must exit with `status`, and never show the key."""
     monkeypatch.setattr(one_shot, "_TERMINAL", "/dev/no-terminal")
-    # A turn would leave its child watcher to later tests, and clear the timer of pytest-timeout.
-    monkeypatch.setattr(one_shot, "_watch_children_without_threads", lambda: None)
+    # A turn would clear the timer of pytest-timeout.
     monkeypatch.setattr(one_shot, "signal", SimpleNamespace(**vars(signal) | {"setitimer": lambda *_: None}))
 
     def run(*arguments, input="", status=0):

@@ -8,7 +8,7 @@ import select
 import signal
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
@@ -67,7 +67,6 @@ def run_one_shot(
     typed: str = "",
 ) -> int:
     """Returns the exit status. `typed` is the part of the prompt that was not piped in."""
-    _watch_children_without_threads()
     signals = _Signals()
     one_shot = _OneShot(new_agent, printer or _printer(format, bool(options.get("schema"))))
     result = asyncio.run(one_shot.run(options, session, read_prompt, typed, signals))
@@ -79,14 +78,6 @@ def run_one_shot(
     if signals.has_lost_output:
         return REASONS["ABORTED"][0].exit_status
     return result.error.exit_status if result.error else 0
-
-
-def _watch_children_without_threads() -> None:
-    """As Python 3.12 does by itself. A thread for each command is a tenth of a quick step."""
-    if sys.version_info < (3, 12) and sys.platform == "linux":
-        with suppress(AttributeError, OSError):  # An old kernel.
-            os.close(os.pidfd_open(os.getpid()))
-            asyncio.set_child_watcher(asyncio.PidfdChildWatcher())
 
 
 def _printer(format: Format, has_schema: bool) -> Printer:

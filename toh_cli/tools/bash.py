@@ -212,7 +212,7 @@ class _Run:
                 launch.environment |= workspace.import_variables
             if not only_reads or (not launch.sandboxed and redirects_into_a_file(command)):
                 await context.before_change()
-            return await Process.start(launch, on_output, workspace.watchdog)
+            return Process(launch, on_output, workspace.watchdog)
         except BaseException:
             launch.cleanup.close()
             raise

@@ -6,11 +6,11 @@ import asyncio
 import os
 import signal
 import subprocess
+import sys
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct, field
 
@@ -91,69 +91,37 @@ class Watchdog:
                 self._shell.stdin.write(f"{' '.join(map(str, self._groups))}\n".encode())
 
 
-class _Detachable:
-    """A child process like asyncio's, which would be killed when its event loop is done with it."""
-
-    def __init__(self, arguments: list[str], **options: Any) -> None:
-        self._popen = subprocess.Popen(arguments, **options)
-        self.pid = self._popen.pid
-        threading.Thread(target=self._popen.wait, daemon=True).start()
-
-    @property
-    def returncode(self) -> int | None:
-        return self._popen.returncode
-
-    async def wait(self) -> None:
-        while self.returncode is None:  # noqa: ASYNC110 - The thread can outlive the loop, so cannot wake it.
-            await asyncio.sleep(10 * _POLL)
-
-
-Leader = asyncio.subprocess.Process | _Detachable
-
-
 class Process:
     """A program in a session of its own, with stdout and stderr joined. Its stdin is empty or a terminal."""
 
-    def __init__(
-        self, launch: Launch, leader: Leader, pipe: int, on_output: OnOutput, watchdog: Watchdog
-    ) -> None:
+    def __init__(self, launch: Launch, on_output: OnOutput, watchdog: Watchdog) -> None:
+        """Start it. Not as asyncio's subprocess, which waits for the pipe, and dies with its event loop."""
         self.on_output = on_output
         self.launch = launch
-        self._leader = leader
-        self._pipe = pipe
         self._watchdog = watchdog
-        self._drained = asyncio.Event()
+        self._exited, self._drained = asyncio.Event(), asyncio.Event()
         self._released = self._is_alone = False
-        os.set_blocking(pipe, False)
-        asyncio.get_running_loop().add_reader(pipe, self._read)
-        watchdog.watch(leader.pid)
-
-    @classmethod
-    async def start(cls, launch: Launch, on_output: OnOutput, watchdog: Watchdog) -> Process:
-        # A pipe that asyncio owned would make `wait` last until every child had closed it too.
-        reading, writing = _open_terminal() if launch.has_terminal else os.pipe()
-        options: dict[str, Any] = {
-            "stdin": writing if launch.has_terminal else subprocess.DEVNULL,
-            "stdout": writing,
-            "stderr": writing,
-            "cwd": launch.folder,
-            "env": launch.environment,
-            "pass_fds": launch.pass_fds,
-            "start_new_session": True,
-        }
+        self._pipe, writing = _open_terminal() if launch.has_terminal else os.pipe()
         try:
-            if launch.outlives_toh:
-                leader: Leader = _Detachable(launch.arguments, **options)
-            else:
-                leader = await _before_cancelling(
-                    asyncio.create_subprocess_exec(*launch.arguments, **options)
-                )
+            self._leader = subprocess.Popen(
+                launch.arguments,
+                stdin=writing if launch.has_terminal else subprocess.DEVNULL,
+                stdout=writing,
+                stderr=writing,
+                cwd=launch.folder,
+                env=launch.environment,
+                pass_fds=launch.pass_fds,
+                start_new_session=True,
+            )
         except BaseException:
-            os.close(reading)
+            os.close(self._pipe)
             raise
         finally:
             os.close(writing)
-        return cls(launch, leader, reading, on_output, watchdog)
+        watchdog.watch(self.group)
+        os.set_blocking(self._pipe, False)
+        asyncio.get_running_loop().add_reader(self._pipe, self._read)
+        _collect_on_exit(self._leader, self._exited.set, outlives_loop=launch.outlives_toh)
 
     @property
     def group(self) -> int:
@@ -182,7 +150,7 @@ class Process:
         """Whether the program itself exited in time. Its children may run on."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await self._leader.wait()
+                await self._exited.wait()
         return self.exit_code is not None
 
     async def drain(self, seconds: float) -> None:
@@ -236,14 +204,14 @@ class Process:
         self._read()
         self._close_pipe()
         self._released = True
-        self._watchdog.forget(self._leader.pid)
+        self._watchdog.forget(self.group)
         self.launch.cleanup.close()
 
     def _signal(self, number: int) -> bool:
         """Whether anything was there to get it."""
         if self._released:
             return False
-        leader, members = self._leader.pid, _groups_by_member(self._leader.pid, is_quick=not number)
+        leader, members = self.group, _groups_by_member(self.group, is_quick=not number)
         if number == signal.SIGTERM and self.launch.ends_children:
             # Not the sandbox itself, which would take the rest with it at once. The oldest go first, or a
             # shell could see its child end, and exit without running its trap. Numbers can wrap around.
@@ -288,17 +256,28 @@ def _open_terminal() -> tuple[int, int]:
     return ours, theirs
 
 
-async def _before_cancelling(starting: Coroutine[Any, Any, Leader]) -> Leader:
-    """Put a cancellation off until the next wait. Here it would end the program, but not its children."""
-    task = asyncio.create_task(starting)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        leader = await task
-        if current := asyncio.current_task():
-            current.uncancel()
-            current.cancel()
-        return leader
+def _collect_on_exit(
+    child: subprocess.Popen[bytes], then: Callable[[], None], *, outlives_loop: bool
+) -> None:
+    loop = asyncio.get_running_loop()
+
+    def on_readable(descriptor: int) -> None:
+        loop.remove_reader(descriptor)
+        os.close(descriptor)
+        child.wait()
+        then()
+
+    def wait_in_thread() -> None:
+        child.wait()
+        with suppress(RuntimeError):  # The loop is closed.
+            loop.call_soon_threadsafe(then)
+
+    if sys.platform == "linux" and not outlives_loop:  # A thread would be a tenth of a quick step.
+        with suppress(AttributeError, OSError):  # An old kernel has no such descriptors.
+            descriptor = os.pidfd_open(child.pid)
+            loop.add_reader(descriptor, on_readable, descriptor)
+            return
+    threading.Thread(target=wait_in_thread, daemon=True).start()
 
 
 def _has_ended(pid: int) -> bool:
