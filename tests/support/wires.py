@@ -12,8 +12,8 @@ from toh_cli.core.messages import Message, ToolResult, ToolSpec
 from toh_cli.core.secrets import Redactor
 from toh_cli.providers.route import Model, Route
 from toh_cli.transports.accumulator import MessageAccumulator
-from toh_cli.transports.history import derive_history
-from toh_cli.transports.request import Request, encode_body
+from toh_cli.transports.history import derive_history, encode_json
+from toh_cli.transports.request import Request
 from toh_cli.transports.send import wire_for
 
 READ = ToolSpec("read", "Read a file.", {"type": "object", "properties": {"path": {"type": "string"}}})
@@ -57,4 +57,4 @@ def wire_request(route, messages=(), **options):
 
 
 def body_for(route, messages=(), **options):
-    return json.loads(encode_body(wire_request(route, messages, **options).body))
+    return json.loads(encode_json(wire_request(route, messages, **options).body))

@@ -16,7 +16,8 @@ from support.wires import body_for, failure, read, results_of, route_to, wire_re
 from toh_cli.core.events import ReasoningDelta, TextDelta, ToolCallDelta
 from toh_cli.core.messages import Image, Text, ToolSpec, Usage, UserMessage
 from toh_cli.transports import reader
-from toh_cli.transports.request import RequestImage, encode_body
+from toh_cli.transports.history import encode_json
+from toh_cli.transports.request import RequestImage
 
 each_wire = pytest.mark.parametrize("api", STREAMS)
 
@@ -183,7 +184,7 @@ def test_a_history_moves_to_any_wire_api(source, target):
 @each_wire
 def test_each_request_starts_with_the_bytes_of_the_one_before(api):
     def sent(messages):
-        body = encode_body(wire_request(vendor_route(api), messages, thinking="high").body)
+        body = encode_json(wire_request(vendor_route(api), messages, thinking="high").body)
         return re.sub(rb',"cache_control":\{.*?\}|,\{"cachePoint":\{.*?\}\}', b"", body)
 
     messages = conversation(api) + conversation("responses")[1:] + conversation(api)[1:]

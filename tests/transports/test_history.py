@@ -1,3 +1,4 @@
+import json
 import re
 from itertools import pairwise, product
 
@@ -8,7 +9,14 @@ from support.scenes import user
 from support.wires import body_for, route_to
 
 from toh_cli.core.messages import AssistantMessage, Origin, Reasoning, Text, ToolCall, ToolResult, UserMessage
-from toh_cli.transports.history import FRESH_START, INTERRUPTED, NO_OUTPUT, HistoryCache, derive_history
+from toh_cli.transports.history import (
+    FRESH_START,
+    INTERRUPTED,
+    NO_OUTPUT,
+    HistoryCache,
+    derive_history,
+    encode_json,
+)
 
 ROUTE = route_to()
 
@@ -100,6 +108,14 @@ def test_a_cache_never_changes_the_history(requests):
         messages = messages[dropped:] + added
         expected = derive_history(messages, route, fresh_start=fresh_start)
         assert derive_history(messages, route, fresh_start=fresh_start, cache=cache) == expected
+
+
+@given(st.lists(st.lists(st.dictionaries(st.sampled_from("ab"), st.sampled_from(["x", "\ud800", []])))))
+def test_a_cache_never_changes_the_body(histories):
+    cache = HistoryCache()
+    for items in histories:
+        body = {"tools": [{}], "messages": items}
+        assert json.loads(cache.encode(body)) == json.loads(encode_json(body))
 
 
 @pytest.mark.parametrize("route", [route_to(dialect="self_hosted"), route_to(model="devstral")])

@@ -20,6 +20,7 @@ Json = dict[str, Any]
 USER_CALL_PREFIX = "own-"  # Starts the id of a call that the user made, with `!command`.
 CHECK_CALL = "check:"  # What a run of the check is shown as. No tool can have this name.
 NESTING_LIMIT = 100  # Levels of a model's JSON. Far deeper ones can be read but not written again.
+_OBJECT_DECODER = msgspec.json.Decoder(Json)
 
 
 class Value(Struct, frozen=True, omit_defaults=True):
@@ -74,7 +75,7 @@ class ToolCall(Value, frozen=True, tag="tool_call"):
         """The arguments, or None when they are not a JSON object. They are never repaired."""
         text = self.arguments or "{}"
         try:
-            parsed = msgspec.json.decode(text, type=Json)
+            parsed = _OBJECT_DECODER.decode(text)
         except (msgspec.DecodeError, RecursionError):
             return None
         return None if text.count("[") + text.count("{") > NESTING_LIMIT and too_deep(parsed) else parsed

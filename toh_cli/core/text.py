@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 # Controls other than tab and newline, reordering marks and lone surrogates.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+_ASCII_CONTROLS = bytes([*range(0x09), *range(0x0B, 0x20), 0x7F])
 _ESCAPE = r"""(?x)
     \x1b\[[0-?]*[ -/]*[@-~]                            # CSI: colours, cursor moves, screen switches
     | \x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)        # OSC and its kin: titles, links, the clipboard
@@ -21,7 +22,10 @@ _LAST_COMMA = rf"{_STRING}|,(?=\s*[\]}}])"
 
 def printable(text: str) -> str:
     """`text` without anything that a terminal would obey. A split sequence loses its ESC, so is safe too."""
-    return _CONTROL.sub("", re.sub(_ESCAPE, "", text) if "\x1b" in text else text)
+    text = re.sub(_ESCAPE, "", text) if "\x1b" in text else text
+    if text.isascii():  # Ten times as fast, on the usual output of a command.
+        return text.encode().translate(None, _ASCII_CONTROLS).decode()
+    return re.sub(_CONTROL, "", text)
 
 
 def escaped_runs(text: str, keep: str = "\n") -> Iterator[tuple[str, bool]]:

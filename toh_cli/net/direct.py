@@ -58,7 +58,7 @@ class ConnectionPool:
             idle.pop().close()
         connection = idle.pop() if idle else await _connect(url, min(timeout, CONNECT_TIMEOUT))
         try:
-            yield await connection.send(f"{method} {target} HTTP/1.1\r\n{head}\r\n".encode() + body, timeout)
+            yield await connection.send(f"{method} {target} HTTP/1.1\r\n{head}\r\n".encode(), body, timeout)
         finally:
             if connection.is_reusable():
                 idle.append(connection)
@@ -94,13 +94,14 @@ class _Connection(asyncio.Protocol):
         self._keeps_alive = False
         self._error: Exception | None = None  # Why the connection has ended, if it has.
 
-    async def send(self, request: bytes, timeout: float) -> Response:
+    async def send(self, head: bytes, body: bytes, timeout: float) -> Response:
         self._parser = httptools.HttpResponseParser(self)
         self._parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True)  # As h11 and curl are.
         self._body: list[bytes] = []
         self._status = self._header_bytes = 0
         self._is_complete = False
-        self._transport.write(request)
+        self._transport.write(head)
+        self._transport.write(body)  # Joining the two would copy the whole history.
         while not self._status:
             await self._wait(timeout)
         return Response(self._status, self._reason, self._headers, self._chunks(timeout))

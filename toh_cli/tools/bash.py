@@ -133,7 +133,7 @@ class BashTool(Tool[BashArguments]):
             state=state or ("in the sandbox" if explained and process.exit_code else ""),
             status="ok" if in_time and not process.exit_code else "error",
             exit_code=process.exit_code if in_time else None,
-            seen=await _files_shown(shown, text, context),
+            seen=_files_shown(shown, text, context),
         )
 
 
@@ -351,12 +351,12 @@ def _job_result(
     )
 
 
-async def _files_shown(command: str, output: str, context: ToolContext) -> dict[str, str] | None:
+def _files_shown(command: str, output: str, context: ToolContext) -> dict[str, str] | None:
     if not re.search(r"(?<![\w-])(cat|nl|head|tail|sed) ", command):
         return None
     from toh_cli.tools.shown_files import shown_files
 
-    return await asyncio.to_thread(shown_files, command, output, context) or None
+    return shown_files(command, output, context) or None
 
 
 def _release(process: Process, command: str, jobs: Jobs) -> tuple[list[str], str]:

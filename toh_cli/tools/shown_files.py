@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from toh_cli.core.errors import ToolError
@@ -17,16 +18,22 @@ _MAX_FILES = 100
 
 def shown_files(command: str, output: str, context: ToolContext) -> dict[str, str]:
     """Their digests, by real path. The text must be there as it is now, so a cut or a mask rules it out."""
-    output = output.replace("\ufeff", "")
-    seen, views = {}, (output, re.sub(_LINE_NUMBER, "", output), command)  # A here-document is known too.
-    for name in list(_named_files(command, context.cwd))[:_MAX_FILES]:
+    seen, output = {}, output.replace("\ufeff", "")
+    for name in islice(_named_files(command, context.cwd), _MAX_FILES):
         with suppress(OSError, ToolError, UnicodeError):
             with open_regular(path := context.resolve(str(name))) as file:
                 data = file.read(2 * MAX_OUTPUT_BYTES)
             text = data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
-            if len(data) < 2 * MAX_OUTPUT_BYTES and any(f"\n{text}\n" in f"\n{view}\n" for view in views):
+            is_shown = any(f"\n{text}\n" in f"\n{view}\n" for view in _views(command, output))
+            if is_shown and len(data) < 2 * MAX_OUTPUT_BYTES:
                 seen[str(path)] = digest(data)
     return seen
+
+
+def _views(command: str, output: str) -> Iterator[str]:
+    yield output
+    yield command  # A here-document is known too.
+    yield re.sub(_LINE_NUMBER, "", output)
 
 
 def _named_files(script: str, root: Path) -> Iterator[Path]:

@@ -7,12 +7,15 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain, repeat
 
+import msgspec
 from msgspec.structs import replace
 
 from toh_cli.core.messages import (
     AssistantMessage,
     AssistantPart,
+    Json,
     Message,
     Opaque,
     Reasoning,
@@ -20,6 +23,7 @@ from toh_cli.core.messages import (
     ToolCall,
     ToolResult,
     UserMessage,
+    images_in,
 )
 from toh_cli.core.text import is_visible
 from toh_cli.providers.route import Route
@@ -45,6 +49,8 @@ class HistoryCache:
         self.source: list[Message] = []
         self.derived: list[Message] = []
         self.call_ids: set[str] = set()
+        self.has_images = False
+        self._encoded: list[tuple[Json, bytes]] = []  # The last request's items, each with its JSON.
 
     def added_steps(self, messages: Sequence[Message], key: object) -> Sequence[Message] | None:
         """What follows the cached messages, if that leaves their derivation as it is."""
@@ -55,6 +61,26 @@ class HistoryCache:
             return None
         replies = (message for message in added if isinstance(message, AssistantMessage))
         return None if any(FRESH_START in reply.content[:1] for reply in replies) else added
+
+    def encode(self, body: Json) -> bytes:
+        """A body whose last field is the history. What the last request had too is not encoded again."""
+        *_, (name, items) = body.items()
+        known = chain(self._encoded, repeat((None, b"")))
+        self._encoded = [
+            (item, data if item == earlier else b"," * bool(n) + encode_json(item))
+            for n, (item, (earlier, data)) in enumerate(zip(items, known, strict=False))
+        ]
+        start = encode_json(body | {name: []}).removesuffix(b"]}")
+        return b"".join([start, *(data for _, data in self._encoded), b"]}"])
+
+
+def encode_json(value: Json) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # A lone surrogate, as in the name of a file that is not UTF-8.
+        import json
+
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
 def derive_history(
@@ -67,8 +93,9 @@ def derive_history(
     origin, short, cache = route.origin, route.quirks.short_call_ids, cache or HistoryCache()
     key = origin, short, fresh_start
     if (added := cache.added_steps(messages, key)) is None:
-        added, cache.derived, cache.call_ids = messages, [], set()
+        added, cache.derived, cache.call_ids, cache.has_images = messages, [], set(), False
     cache.key, cache.source = key, list(messages)
+    cache.has_images |= any(map(images_in, added))
     steps, history = list(_steps(added)), cache.derived
     own_replies = ((n, reply) for n, (reply, _, _) in enumerate(steps) if reply and reply.origin == origin)
     restarts = (n for n, reply in own_replies if FRESH_START in reply.content[:1])

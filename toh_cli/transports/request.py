@@ -5,7 +5,6 @@ from enum import StrEnum
 from itertools import zip_longest
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct, field
 
 from toh_cli.core.messages import (
@@ -72,7 +71,7 @@ class Request(Struct, frozen=True, kw_only=True):
     room: int | None = None  # The output tokens that fit in the window beside the input.
     schema: Json | None = None  # Asks for the vendor's structured output, where it has one.
     session_id: str | None = None
-    history_cache: HistoryCache | None = None
+    history_cache: HistoryCache = field(default_factory=HistoryCache)
     purpose: Literal["turn", "compaction", "aside", "other"] = "turn"
     refused: frozenset[str] = frozenset()  # To do without: each a `Feature`, a field's path or `FIELD=VALUE`.
     refusal: Refusal | None = None  # From earlier requests. `send` applies it,
@@ -164,15 +163,6 @@ class WireRequest(Struct, frozen=True):
     path: str  # Below the base URL, with any query.
     body: Json  # The history comes last, so that a step's bytes start with those of the step before.
     headers: dict[str, str] = field(default_factory=dict)
-
-
-def encode_body(body: Json) -> bytes:
-    try:
-        return msgspec.json.encode(body)
-    except UnicodeEncodeError:  # A lone surrogate, as in the name of a file that is not UTF-8.
-        import json
-
-        return json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
 def plain_if_text(blocks: list[Json]) -> str | list[Json]:

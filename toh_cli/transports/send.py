@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from toh_cli.config.settings import RetrySettings
 from toh_cli.core.errors import REASONS, Command, Hint, TohError, login_command, suggest
 from toh_cli.core.events import Emit, Notice
-from toh_cli.core.messages import AssistantMessage, Refusal, images_in
+from toh_cli.core.messages import AssistantMessage, Refusal
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import one_line
 from toh_cli.net import Response
@@ -22,9 +22,9 @@ from toh_cli.net.client import HttpClient
 from toh_cli.providers.auth import request_headers
 from toh_cli.providers.route import Route
 from toh_cli.transports.accumulator import MessageAccumulator
-from toh_cli.transports.history import FRESH_START, derive_history
+from toh_cli.transports.history import FRESH_START, derive_history, encode_json
 from toh_cli.transports.reader import StreamReader
-from toh_cli.transports.request import Feature, Request, WireRequest, encode_body
+from toh_cli.transports.request import Feature, Request, WireRequest
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ async def _attempt(
     history = derive_history(request.messages, route, fresh_start=fresh_start, cache=request.history_cache)
     request = replace(request, messages=history)
     post = partial(_post, client, route, emit=emit)
-    if not any(map(images_in, request.messages)):
+    if not request.history_cache.has_images:
         return await post(request)
     from toh_cli.transports.images import ImageSender
 
@@ -168,7 +168,9 @@ async def _post(
 ) -> AssistantMessage:
     """`request` holds a derived history. A sign-in's rejected token is refreshed, and tried once more."""
     built = _build(route, request)
-    url, body = endpoint(route, built.path), encode_body(built.body)
+    url = endpoint(route, built.path)
+    # The cache would keep images in memory between steps.
+    body = encode_json(built.body) if request.images else request.history_cache.encode(built.body)
     headers = {"content-type": "application/json", "accept": "text/event-stream"} | built.headers
     headers |= await request_headers(
         client, route, session_id=request.session_id, purpose=request.purpose, messages=request.messages

@@ -1,6 +1,6 @@
 """From a conversation to a Chat Completions request."""
 
-from toh_cli.core.messages import AssistantMessage, Json, Reasoning, ToolCall, ToolResult
+from toh_cli.core.messages import AssistantMessage, Json, Reasoning, Text, ToolCall, ToolResult
 from toh_cli.core.text import is_visible
 from toh_cli.providers.dialects import Dialect
 from toh_cli.providers.route import Route
@@ -49,9 +49,7 @@ def _messages(route: Route, request: Request, dialect: Dialect) -> list[Json]:
     if request.system:
         role = "developer" if route.developer_role else "system"
         messages.append({"role": role, "content": request.system})
-    omits_blank = route.is_family(
-        "claude", "kimi"
-    )  # A gateway would pass on a blank block, which they refuse.
+    omits_blank = route.is_family("claude", "kimi")  # They refuse a blank block that a gateway passes on.
     alternates = request.needs_alternating_roles(route)
     for message in request.with_alternating_roles(route) if alternates else request.messages:
         if isinstance(message, ToolResult):
@@ -80,7 +78,7 @@ def _assistant(
 ) -> Json:
     """A part's `native` holds the fields that go back as they came; a Reasoning's only names its field."""
     fields: Json = {"role": "assistant", "content": ""}
-    calls, reasoning, came_in = [], "", ""
+    calls, text, reasoning, came_in = [], "", "", ""
     for part in message.content:
         if isinstance(part, ToolCall):
             function = {"name": part.name, "arguments": part.arguments}
@@ -88,9 +86,10 @@ def _assistant(
         elif isinstance(part, Reasoning):
             reasoning += part.text
             came_in = came_in or (part.native or {}).get("field", "")
-        elif part.native:
-            fields |= part.native
-    fields["content"] = text = message.text
+        else:
+            text += part.text if isinstance(part, Text) else ""
+            fields |= part.native or {}
+    fields["content"] = text
     if came_in == "content":  # Mistral
         thinking = {"type": "thinking", "thinking": [{"type": "text", "text": reasoning}]}
         fields["content"] = [thinking, {"type": "text", "text": text}] if text else [thinking]
