@@ -4,10 +4,10 @@ Each name is imported when it is first used, so that `import toh_cli` costs noth
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
 from toh_cli.core import __version__ as __version__
 
+TYPE_CHECKING = False  # Importing `typing` would be most of the cost.
 if TYPE_CHECKING:
     from toh_cli.agent.agent import Agent as Agent
     from toh_cli.agent.agent import run as run
@@ -43,7 +43,7 @@ _EXPORTS = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     for module, names in _EXPORTS.items():
         if name in names:
             return getattr(import_module(f"{__name__}.{module}"), name)

@@ -18,6 +18,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", module=r"PIL\.")
     # httpx loads its optional command line, with Rich and Pygments, if click is installed, as `mcp` has it.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]
+    _import_msgspec()
 
     from toh_cli.cli.main import main as run
 
@@ -26,6 +27,15 @@ def main() -> None:
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else 1
         raise
+
+
+def _import_msgspec() -> None:
+    """It does without typing_extensions, which takes as long to import as ten modules of toh."""
+    is_hidden = sys.modules.setdefault("typing_extensions", None) is None  # type: ignore[arg-type]
+    import msgspec  # noqa: F401
+
+    if is_hidden:
+        del sys.modules["typing_extensions"]
 
 
 if __name__ == "__main__":

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from toh_cli.core import messages as parts
 from toh_cli.core.messages import AssistantMessage, Message, ToolResult, ToolSpec
@@ -24,7 +24,7 @@ _CATEGORIES: dict[type, str] = {
 }
 
 
-class ContextUsage(NamedTuple):
+class ContextUsage(Struct, frozen=True):
     reported: int
     estimated: int
 

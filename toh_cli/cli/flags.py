@@ -1,7 +1,9 @@
 """The commands, and the flags of `toh [chat]`, as data. A plain command line is read without Typer."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
+
+from msgspec import Struct
 
 from toh_cli.core.options import Mode, Thinking, ToolSet
 
@@ -30,7 +32,7 @@ COMMANDS = {
 PICK_SESSION = "?"  # The value of a `--resume` that has none.
 
 
-class Flag(NamedTuple):
+class Flag(Struct, frozen=True):
     spellings: str
     type: Any
     metavar: str

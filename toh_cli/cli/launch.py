@@ -7,7 +7,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, cast
+
+from msgspec import Struct
 
 from toh_cli.cli.flags import PICK_SESSION
 from toh_cli.cli.output import say
@@ -30,7 +32,7 @@ _SILENT_SECONDS = 2.0
 _CHUNK = 1 << 20
 
 
-class PromptInput(NamedTuple):
+class PromptInput(Struct, frozen=True):
     text: str
     piped: bytes
     files: list[str]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -55,7 +55,7 @@ Reason = Literal[
 ]
 
 
-class ErrorKind(NamedTuple):
+class ErrorKind(Struct, frozen=True):
     code: str
     exit_status: int
     retried: bool = False

@@ -4,8 +4,9 @@ import os
 import ssl
 import sys
 from collections.abc import AsyncIterator, Mapping
-from typing import NamedTuple
 from urllib.parse import urlsplit
+
+from msgspec import Struct
 
 from toh_cli.core import __version__
 from toh_cli.core.errors import TohError
@@ -16,7 +17,7 @@ KEEPALIVE = 90.0  # Outlasts most commands, so that the next step skips the hand
 _PROXY_SCHEMES = ("http", "https", "socks5", "socks5h")
 
 
-class Response(NamedTuple):
+class Response(Struct, frozen=True):
     """A response whose body is still arriving."""
 
     status: int

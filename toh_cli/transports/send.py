@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from toh_cli.config.settings import RetrySettings
@@ -129,7 +130,7 @@ def _check_is_stream(route: Route, head: bytes, redactor: Redactor) -> None:
         raise TohError("PROVIDER_PROTOCOL_MISMATCH", message, _api_hint(route).after("Check its base URL."))
 
 
-class Wire(NamedTuple):
+class Wire(Struct, frozen=True):
     build_request: Callable[[Route, Request], WireRequest]
     Reader: type[StreamReader[Any]]
 
