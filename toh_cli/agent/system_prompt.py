@@ -69,10 +69,9 @@ def prompt_sections(
     }
 
 
-def minimal_sections(sections: Sections, root: Path) -> Sections:
-    """For the minimal tool set: one sentence, `--system`, and the instruction files, which go by path."""
-    kept = {name: text for name, text in sections.items() if name == USER_SYSTEM or name.startswith("/")}
-    return {_ROLE: f"You are a helpful software engineer assistant, working in {root}.", **kept}
+def minimal_sections(root: Path, system: str | None, instructions: Iterable[InstructionFile]) -> Sections:
+    role = f"You are a helpful software engineer assistant, working in {root}."
+    return {_ROLE: role, USER_SYSTEM: system or "", **instruction_sections(instructions)}
 
 
 def clean_sections(sections: Sections, redactor: Redactor) -> Sections:

@@ -23,7 +23,7 @@ from toh_cli.config.settings import McpSettings
 from toh_cli.core.errors import TohError
 from toh_cli.core.events import Emit
 from toh_cli.core.messages import UserMessage
-from toh_cli.core.options import Options
+from toh_cli.core.options import Options, ToolSet
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import well_formed
 from toh_cli.net.client import HttpClient
@@ -126,67 +126,47 @@ class TurnBuilder(Struct, kw_only=True, eq=False):
         subagent: Subagent | None = None,
     ) -> TurnContext:
         """`route` is None for work that asks no model. `parent` is the turn that started a subagent."""
-        options, extensions = self.options, self.extensions
-        limits = subagent.limits(self.cwd) if subagent else ToolLimits(None, (), False, self.cwd)
         add_known_keys(self.redactor, self.models.settings, route.provider if route else None)
-        has_tools, model = not options.get("no_tools"), self.model_client(session, route, parent)
-        system = options.get("system")
-        if system is None and (stored := (parent.session if parent else session).system_prompt):
-            system = stored.sections.get(system_prompt.USER_SYSTEM)  # A session keeps its --system.
-        permissions = self.permissions.describe() if has_tools else None
-        skills = extensions.resources.skills.values() if has_tools else ()
-        instructions = extensions.instructions.at_start()
-        sections = system_prompt.prompt_sections(self.cwd, system, instructions, skills, permissions)
-        tool_set = route.tool_set if route else "standard"
-        is_gpt = bool(route and route.is_family("gpt", "codex"))
-        tools = workspace_tools(tool_set, prefers_patches=is_gpt) if has_tools else []
-        if not all(limits.allows(tool.name) for tool in tools):  # Only the standard tools each do one thing.
-            tools = workspace_tools("standard", prefers_patches=is_gpt and limits.allows("apply_patch"))
-        if is_minimal := has_tools and tool_set == "minimal":
-            sections = system_prompt.minimal_sections(sections, self.cwd)
+        tool_set = None if self.options.get("no_tools") else route.tool_set if route else "standard"
+        limits = subagent.limits(self.cwd) if subagent else ToolLimits(None, (), False, self.cwd)
+        model, planning = self.model_client(session, route, parent), Planning()
+        tools = _workspace_tools(tool_set, route, limits) if tool_set else []
         if route and route.web_search == "tools":
             tools += (WebSearchTool(self.http, model.resolve), WebFetchTool(self.http, model.resolve))
-        planning = Planning()
-        if has_tools and not (parent or is_minimal):
-            tools += self._asking_tools(planning)
-        tools += self.own_tools
-        if route and has_tools and not (parent or is_minimal):
-            subagents, models = extensions.resources.subagents, self.models.subagent_models()
+        can_delegate = tool_set == "standard" and not parent
+        tools += [*(self._asking_tools(planning) if can_delegate else ()), *self.own_tools]
+        sections = self._sections(tool_set, parent.session if parent else session)
+        if can_delegate and route:
+            agents, models = self.extensions.resources.subagents, self.models.subagent_models()
             tools.append(
-                TaskTool(self.run_subagent, subagents, extensions.model_for, route.reference, models)
+                TaskTool(self.run_subagent, agents, self.extensions.model_for, route.reference, models)
             )
-            sections["subagents"] = system_prompt.list_task_choices(subagents.values(), models)
-        if is_minimal and not parent:
-            self.overview.stop()
-        elif has_tools and not is_minimal:
+            sections["subagents"] = system_prompt.list_task_choices(agents.values(), models)
+        if tool_set == "standard":
             sections |= describe_folder(self.cwd, self.permissions)
-        hooks = (
-            [hook for hook in parent.hooks if hook.runs_in_subagents] if parent else self._new_hooks(planning)
-        )
+        elif tool_set == "minimal" and not parent:
+            self.overview.stop()
         if parent:
-            role = extensions.role_of(subagent) if subagent else ""
+            role = self.extensions.role_of(subagent) if subagent else ""
             sections |= {"subagent": system_prompt.SUBAGENT, "definition": role}
             tools = [tool for tool in tools if limits.allows(tool.name)]
-            hooks.append(SubagentLimits(limits))  # Last, since another hook can rewrite a call.
             model = replace(model, may_search=limits.allows("web_search"))
+        step_limits = self.options.get("max_steps"), subagent.max_steps if subagent else None
         turn = TurnContext(
             session=session,
             model=model,
             tools=ToolRegistry(tools),
             sections=system_prompt.clean_sections(sections, self.redactor),
-            hooks=hooks,
+            hooks=_subagent_hooks(parent, limits) if parent else self._new_hooks(planning),
             workspace=workspace,
             permissions=self.permissions,
             emit=emit,
             take_steering=take_steering,
-            max_steps=min(
-                filter(None, (options.get("max_steps"), subagent.max_steps if subagent else None)),
-                default=None,
-            ),
+            max_steps=min(filter(None, step_limits), default=None),
             parent=parent,
             subagent=subagent.name if subagent else "",
         )
-        if self.mcp and not is_minimal:
+        if self.mcp and tool_set != "minimal":
             from toh_cli.agent.mcp_tools import McpTools
 
             (mcp_tools := McpTools(self.mcp, tools, keep=limits.allows)).add_to(turn)
@@ -209,6 +189,16 @@ class TurnBuilder(Struct, kw_only=True, eq=False):
             thinking=self.models.selection.thinking if route else None,
             max_tokens=self.options.get("max_tokens"),
         )
+
+    def _sections(self, tool_set: ToolSet | None, session: Session) -> system_prompt.Sections:
+        system, instructions = self.options.get("system"), self.extensions.instructions.at_start()
+        if system is None and (stored := session.system_prompt):
+            system = stored.sections.get(system_prompt.USER_SYSTEM)  # A session keeps its --system.
+        if tool_set == "minimal":
+            return system_prompt.minimal_sections(self.cwd, system, instructions)
+        skills = self.extensions.resources.skills.values() if tool_set else ()
+        permissions = self.permissions.describe() if tool_set else None
+        return system_prompt.prompt_sections(self.cwd, system, instructions, skills, permissions)
 
     def _asking_tools(self, planning: Planning) -> list[Tool[Any]]:
         """They depend on who can answer, and not on the mode, so that a change of mode keeps the cache."""
@@ -234,3 +224,17 @@ class TurnBuilder(Struct, kw_only=True, eq=False):
 
         timeout = self.models.settings.check_timeout
         return Check(self.check_command, timeout, self.checkpointer, is_required=is_required)
+
+
+def _workspace_tools(tool_set: ToolSet, route: Route | None, limits: ToolLimits) -> list[Tool[Any]]:
+    is_gpt = bool(route and route.is_family("gpt", "codex"))
+    tools = workspace_tools(tool_set, prefers_patches=is_gpt)
+    if all(limits.allows(tool.name) for tool in tools):
+        return tools
+    # Only the standard tools each do one thing, so that some can be left out.
+    return workspace_tools("standard", prefers_patches=is_gpt and limits.allows("apply_patch"))
+
+
+def _subagent_hooks(parent: TurnContext, limits: ToolLimits) -> list[Hooks]:
+    """The limits come last, since another hook can rewrite a call."""
+    return [*(hook for hook in parent.hooks if hook.runs_in_subagents), SubagentLimits(limits)]
