@@ -3,9 +3,13 @@ import calendar
 import pytest
 from support.providers import route
 
+from toh_cli.config.settings import load_settings
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Usage
-from toh_cli.providers.route import cost_of
+from toh_cli.providers import catalog
+from toh_cli.providers.model_registry import DiscoveredModel, save_discovered_models
+from toh_cli.providers.provider import find_provider
+from toh_cli.providers.route import Model, cost_of
 
 GATEWAY = '[providers.gw]\nbase_url = "http://127.0.0.1:1/v1/"\n'
 
@@ -147,3 +151,23 @@ def test_a_hint_names_the_command_of_each_front_end(configure, reference, comman
         route(reference)
     assert f"`{command}`" in str(caught.value.hint)
     assert "/providers" in caught.value.hint.for_chat()
+
+
+def test_the_next_route_shows_a_change_to_anything_that_it_comes_from(configure, monkeypatch):
+    for name in ("one", "two"):
+        monkeypatch.setenv("DEEPSEEK_BASE_URL", f"https://{name}.test")
+        monkeypatch.setenv("AWS_DEFAULT_REGION", name)
+        assert route("deepseek/m").base_url == f"https://{name}.test"
+        assert f".{name}." in route("amazon-bedrock/m").base_url
+    for window in (1_000, 20_000):
+        save_discovered_models(find_provider(load_settings(), "deepseek"), [DiscoveredModel("m", "", window)])
+        assert route("deepseek/m").model.context_window == window
+    bundled = catalog.bundled_catalog()
+    newer = catalog.CatalogData(
+        dict(bundled.vendors), {"deepseek": [Model(id="m", name="New")]}, bundled.date
+    )
+    catalog.cache_file().write_bytes(catalog.encode_catalog(newer))
+    assert route("deepseek/m").model.name == "New"
+    configure("providers.deepseek.enabled = false")
+    with pytest.raises(TohError, match="disabled"):
+        route("deepseek/m")

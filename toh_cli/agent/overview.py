@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import subprocess
 import time
 from contextlib import suppress
@@ -31,6 +30,7 @@ _LOW_PRIORITY = 19
 _MAX_SCANNED_ENTRIES = 1_000
 _MAX_LISTING_BYTES = 600
 _MAX_EDITED_FILES = 50
+_BRANCH = "ref: refs/heads/"
 _STATUS = "git status"  # The name of its section.
 
 
@@ -175,9 +175,9 @@ def _head(folder: Path) -> str:
     with suppress(OSError):
         if os.path.isfile(file := git_folders(folder)[0] / "HEAD"):
             head = file.read_text("utf-8", "replace").strip()
-    if branch := re.fullmatch(r"ref: refs/heads/(?!\.invalid$)(\S+)", head):
-        return f"on branch {one_line(branch[1], 200)}"
-    return f"detached at {head[:12]}" if re.fullmatch(r"[0-9a-f]{40,64}", head) else ""
+    if head.startswith(_BRANCH) and not head.endswith("/.invalid"):  # A reftable's HEAD names no real one.
+        return f"on branch {one_line(head.removeprefix(_BRANCH), 200)}"
+    return f"detached at {head[:12]}" if len(head) in (40, 64) and head.isalnum() else ""
 
 
 def _list_entries(folder: Path, permissions: Permissions) -> str:

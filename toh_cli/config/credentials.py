@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -74,8 +75,6 @@ class _Store(Versioned):
 
 
 _from_keyring: dict[str, Secret] = {}
-_ids: dict[Path, str] = {}
-_id_lock = threading.Lock()  # So that two first requests agree on a new id.
 
 
 def tokens_in(secret: Secret) -> list[str]:
@@ -252,22 +251,13 @@ async def _ask_keyring(action: Callable[[ModuleType], T]) -> T:
         raise silent from None
 
 
-async def persistent_id(file: str) -> str:
+@cache
+def persistent_id(file: Path) -> str:
     """A random UUID that stays the same. Each vendor has its own, so that none can match another's."""
-    path = paths.data_dir() / file
-    if path not in _ids:
-        _ids[path] = _read_id(path) or await asyncio.to_thread(_create_id, path)
-    return _ids[path]
-
-
-def _read_id(path: Path) -> str | None:
     with suppress(OSError, ValueError):
-        return str(uuid.UUID(path.read_text(encoding="ascii").strip()))
-    return None
-
-
-def _create_id(path: Path) -> str:
-    with _id_lock, suppress(TohError):  # A read-only home must not stop a request.
-        id = _read_id(path) or str(uuid.uuid4())
-        write_atomically(path, f"{id}\n".encode())
+        return str(uuid.UUID(file.read_bytes().decode().strip()))
+    id = str(uuid.uuid4())
+    with suppress(OSError):  # A read-only home must not stop a request. Nor need one wait for an fsync.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"{id}\n")
     return id

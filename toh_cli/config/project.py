@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import os
 import re
-import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
 import msgspec
 from msgspec.structs import replace
 
-from toh_cli.config.settings import Settings, load_settings, parse_settings, read_settings_text
+from toh_cli.config.settings import Settings, load_settings, parse_settings, parse_table, read_settings_text
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError, explain, suggest
 from toh_cli.core.events import Notice
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from toh_cli.config.trust import TrustItem
 
 _NARROWEST_FIRST = get_args(Mode)
+_OTHER_AGENTS = (".claude/settings.json", ".claude/settings.local.json", ".codex", ".mcp.json")
 _SETS_DENY = r"""(?im)^[^#\n]*\bdeny["']?[ \t]*[=:.\[\]]"""
 REVIEW_TRUST = suggest("Review them with {}.", "toh config trust", "/trust")
 
@@ -41,12 +42,87 @@ ChatMode = Literal["ask", "auto"]
 _MODE_VERSION = 1
 
 
-class _ProjectSettings(msgspec.Struct, frozen=True):
+class _ProjectFile(msgspec.Struct, frozen=True):
     path: Path
     text: str
     table: Json
     settings: Settings
     is_trusted: bool
+
+
+class _Places:
+    """Where a folder's settings files can be. Each request and call looks, so they are worked out once."""
+
+    def __init__(self, root: Path, top: Path | None) -> None:
+        folders = paths.up_to_repository_root(root)
+        self.users = paths.settings_file()
+        self._projects = {f"{owning_folder(each)}/.toh/config.toml": each for each in folders}
+        owners = {*map(owning_folder, folders), paths.main_checkout(top or root)}
+        users = (paths.claude_dir() / "settings.json", paths.claude_state_file(), paths.codex_dir())
+        self._others = [
+            *(f"{folder}/{name}" for folder in owners for name in _OTHER_AGENTS),
+            *map(str, users),
+        ]
+
+    def project_files(self) -> dict[Path, Path]:
+        """toh's own, each with the folder that it is for."""
+        present = (file for file in self._projects if os.access(file, os.F_OK) and os.path.isfile(file))
+        return {Path(file): self._projects[file] for file in present}
+
+    def has_other_agents(self) -> bool:
+        return any(os.access(place, os.F_OK) for place in self._others)
+
+
+_known_places = lru_cache(maxsize=8)(lambda root, top, _variables: _Places(root, top))
+
+
+def _places(root: Path) -> _Places:
+    return _known_places(root, paths.repository_root(root), paths.folder_variables())
+
+
+class _Reading:
+    """The settings files that count in a folder, as they are now."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self._places = root, _places(root)
+        self.own = self.settings = load_settings(self._places.users)  # The project's go over the second.
+        self.notices: list[Notice] = []
+        self.project: _ProjectFile | None = None
+        try:
+            self.project = _read_project(root) if self._places.project_files() else None
+        except (TohError, OSError) as error:
+            from toh_cli.config.trust import was_trusted
+
+            if was_trusted(
+                root, project_settings_file(root)
+            ):  # The user relies on it, and may be editing it.
+                raise
+            self.notices.append(Notice(f"{explain(error).message} Its settings are ignored."))
+        if (project := self.project) and project.is_trusted:
+            self.settings = _merge(self.own, project.table)
+        elif project and "mode" in project.table and not _widens(project.settings.mode, self.own.mode):
+            self.settings = replace(self.own, mode=project.settings.mode)
+
+    @property
+    def has_entries(self) -> bool:
+        """Whether there can be a hook, a rule or a server that `settings` does not give."""
+        project = self.project and self.project.settings
+        has_others = self.settings.other_agents and self._places.has_other_agents()
+        return bool(has_others or self.settings.hooks or (project and (project.hooks or project.mcp)))
+
+    def files(self) -> list[SettingsFile]:
+        """Those of other agents, and then toh's, which so win a clash."""
+        from toh_cli.config.entries import SettingsFile
+        from toh_cli.config.other_agents import read_other_agents
+
+        files = read_other_agents(self.root) if self.settings.other_agents else []
+        folders = paths.up_to_repository_root(self.root)
+        files.append(SettingsFile.of_toh(self.own, paths.settings_file(), self.root, folders[-1]))
+        if project := self.project:
+            # A worktree can have the main checkout's settings, but their hooks must work on the worktree.
+            folder = next((f for f in folders if owning_folder(f) == project.path.parents[1]), folders[-1])
+            files.append(SettingsFile.of_toh(project.settings, project.path, folder, folder, project.text))
+        return files
 
 
 def project_settings_file(root: Path) -> Path:
@@ -55,14 +131,15 @@ def project_settings_file(root: Path) -> Path:
 
 def settings_for(root: Path) -> tuple[Settings, list[Notice]]:
     """The settings in force in `root`, and notices about what was left out of them."""
-    settings, project, notices = _toh_settings(root)
-    waiting = []
+    reading, waiting = _Reading(root), []
+    settings, project, notices = reading.settings, reading.project, reading.notices
     if project and not project.is_trusted and any(_requests(project, settings)):
         waiting.append(project.path)
-    if files := _settings_files(root, settings, project):
+    if reading.has_entries:
         from toh_cli.config.entries import resolve, with_entries
 
-        settings = with_entries(settings, entries := resolve(root, files))
+        entries = resolve(root, files := reading.files())
+        settings = with_entries(settings, entries)
         notices += (Notice(warning) for file in files for warning in file.warnings)
         for item in (entry.item for entry in entries if entry.item.state == "untrusted"):
             if item.reason:  # Its file is trusted, but not what it runs.
@@ -70,21 +147,20 @@ def settings_for(root: Path) -> tuple[Settings, list[Notice]]:
                 notices.append(Notice(text, REVIEW_TRUST))
             else:
                 waiting.append(item.path)
-    if names := ", ".join(map(str, dict.fromkeys(waiting))):
-        notices.append(
-            Notice(f"The settings in {names} are not trusted, so they run and allow nothing.", REVIEW_TRUST)
-        )
+    if waiting:
+        names = ", ".join(map(str, dict.fromkeys(waiting)))
+        text = f"The settings in {names} are not trusted, so they run and allow nothing."
+        notices.append(Notice(text, REVIEW_TRUST))
     return settings, notices
 
 
 def settings_entries(root: Path, *, lists_all: bool = False) -> list[Entry]:
     """The hooks, rules and MCP servers. Without `lists_all`, none if there is no more than `Settings` has."""
-    settings, project, _ = _toh_settings(root)
-    if not (files := _settings_files(root, settings, project, always=lists_all)):
+    if not ((reading := _Reading(root)).has_entries or lists_all):
         return []
     from toh_cli.config.entries import resolve
 
-    return resolve(root, files)
+    return resolve(root, reading.files())
 
 
 def settings_items(root: Path) -> list[Item]:
@@ -100,25 +176,31 @@ def deny_rules(root: Path) -> Iterator[tuple[str, Path]]:
 
     They need no trust. A broken file that seems to set some raises, since to skip it would allow more.
     """
-    files = {owning_folder(each) / ".toh/config.toml": each for each in paths.up_to_repository_root(root)}
-    for file, folder in (files | {paths.settings_file(): root}).items():
-        if os.path.isfile(file) and re.search(_SETS_DENY, file.read_bytes().decode(errors="replace")):
-            yield from ((rule, folder) for rule in parse_settings(read_settings_text(file), file).deny)
-    if (others := _other_agents(root)) and _reads_other_agents(root):
-        for other in others:
-            yield from ((rule, root) for rule in other.deny_rules())
+    places = _places(root)
+    for file, folder in (places.project_files() | {places.users: root}).items():
+        try:
+            yield from ((rule, folder) for rule in load_settings(file).deny)
+        except TohError:
+            if file.is_file() and re.search(_SETS_DENY, file.read_bytes().decode(errors="replace")):
+                raise
+    if reads_others := places.has_other_agents():
+        with suppress(TohError, OSError):
+            reads_others = _Reading(root).settings.other_agents
+    if reads_others:
+        from toh_cli.config.other_agents import read_other_agents
+
+        yield from ((rule, root) for file in read_other_agents(root) for rule in file.deny_rules())
 
 
 def settings_choose_mode(root: Path) -> bool:
     """Whether the mode in force is written in a settings file, and is not just the default."""
-    with suppress(TohError, OSError):
-        project = _read_project(root)
+    try:
+        project, own = _Reading(root).project, paths.settings_file()
         applies = project and (project.is_trusted or not _widens(project.settings.mode, "ask"))
         if project and applies and "mode" in project.table:
             return True
-    try:
-        return "mode" in tomllib.loads(read_settings_text(paths.settings_file()))
-    except (TohError, tomllib.TOMLDecodeError):  # It may, once it is repaired.
+        return "mode" in parse_table(read_settings_text(own), own)
+    except (TohError, OSError):  # It may be, once the file is repaired.
         return True
 
 
@@ -129,11 +211,11 @@ def trust_items(root: Path) -> list[TrustItem]:
     from toh_cli.config.resources import Resources
     from toh_cli.config.trust import TrustItem
 
-    settings, project, _ = _toh_settings(root)
-    items = needed_trust(root, _settings_files(root, settings, project, always=True))
-    if project:
-        items.insert(0, TrustItem(project.path, project.text, tuple(_requests(project, load_settings()))))
-    for resource in Resources(root, settings.other_agents).in_force():
+    reading = _Reading(root)
+    items = needed_trust(root, reading.files())
+    if project := reading.project:
+        items.insert(0, TrustItem(project.path, project.text, tuple(_requests(project, reading.own))))
+    for resource in Resources(root, reading.settings.other_agents).in_force():
         items += commands.trust_items(resource, root)
     return [item for item in items if item.asks]
 
@@ -145,64 +227,7 @@ def trust_request(root: Path) -> list[TrustItem]:
     return untrusted(root, trust_items(root))
 
 
-def _toh_settings(root: Path) -> tuple[Settings, _ProjectSettings | None, list[Notice]]:
-    """What toh's own two files put in force."""
-    own = load_settings()
-    try:
-        project = _read_project(root)
-    except (TohError, OSError) as error:
-        from toh_cli.config.trust import was_trusted
-
-        if was_trusted(root, project_settings_file(root)):  # The user relies on it, and may be editing it.
-            raise
-        return own, None, [Notice(f"{explain(error).message} Its settings are ignored.")]
-    if project and project.is_trusted:
-        own = _merge(own, project.table)
-    elif project and "mode" in project.table and not _widens(project.settings.mode, own.mode):
-        own = replace(own, mode=project.settings.mode)
-    return own, project, []
-
-
-def _settings_files(
-    root: Path, settings: Settings, project: _ProjectSettings | None, *, always: bool = False
-) -> list[SettingsFile]:
-    """Those of other agents, and then toh's, which so win a clash. Empty if `settings` says it all."""
-    files = _other_agents(root) if settings.other_agents else []
-    has_entries = settings.hooks or (project and (project.settings.hooks or project.settings.mcp))
-    if not (always or files or has_entries):
-        return []
-    from toh_cli.config.entries import SettingsFile
-
-    folders = paths.up_to_repository_root(root)
-    files.append(SettingsFile.of_toh(load_settings(), paths.settings_file(), root, folders[-1]))
-    if project:
-        # A worktree can have the main checkout's settings, but their hooks must work on the worktree.
-        folder = next((f for f in folders if owning_folder(f) == project.path.parents[1]), folders[-1])
-        files.append(SettingsFile.of_toh(project.settings, project.path, folder, folder, project.text))
-    return files
-
-
-def _other_agents(root: Path) -> list[SettingsFile]:
-    folders = paths.up_to_repository_root(root)
-    owners = {*map(owning_folder, folders), paths.main_checkout(folders[-1])}
-    names = (".claude/settings.json", ".claude/settings.local.json", ".codex", ".mcp.json")
-    places = [f"{folder}/{name}" for folder in owners for name in names]
-    places += map(str, (paths.claude_dir() / "settings.json", paths.claude_state_file(), paths.codex_dir()))
-    if not any(map(os.path.exists, places)):
-        return []
-    from toh_cli.config.other_agents import read_other_agents
-
-    return read_other_agents(root)
-
-
-def _reads_other_agents(root: Path) -> bool:
-    try:
-        return _toh_settings(root)[0].other_agents
-    except (TohError, OSError):
-        return True
-
-
-def _read_project(root: Path) -> _ProjectSettings | None:
+def _read_project(root: Path) -> _ProjectFile | None:
     path = project_settings_file(root)
     # With TOH_HOME=~/.toh, the home folder's "project" file is the user's own.
     if not path.is_file() or path.parent.resolve() == paths.config_dir().resolve():
@@ -210,8 +235,8 @@ def _read_project(root: Path) -> _ProjectSettings | None:
     from toh_cli.config.trust import TrustItem, is_trusted
 
     text = read_settings_text(path)
-    settings, item = parse_settings(text, path), TrustItem(path, text, ())
-    return _ProjectSettings(path, text, tomllib.loads(text), settings, is_trusted(root, item))
+    table, settings = parse_table(text, path), parse_settings(text, path)
+    return _ProjectFile(path, text, table, settings, is_trusted(root, TrustItem(path, text, ())))
 
 
 def _widens(mode: Mode, current: Mode) -> bool:
@@ -236,7 +261,7 @@ def _overlay(below: Json, above: Json) -> Json:
     }
 
 
-def _requests(project: _ProjectSettings, own: Settings) -> Iterator[str]:
+def _requests(project: _ProjectFile, own: Settings) -> Iterator[str]:
     wanted = project.settings
     for key, value in project.table.items():
         match key:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -327,6 +326,8 @@ def _parse(text: str, file: str) -> tuple[FrontMatter, str, int]:
     if not file.endswith(".toml"):
         front, start = markdown_files.split_front_matter(text)
         return front, text, start
+    import tomllib
+
     try:
         fields = {key: str(value) for key, value in tomllib.loads(text).items()}
     except (tomllib.TOMLDecodeError, RecursionError) as error:

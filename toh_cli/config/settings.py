@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -15,6 +14,7 @@ from msgspec import Meta, Struct, field
 
 from toh_cli.core import paths
 from toh_cli.core.errors import Hint, TohError, login_command
+from toh_cli.core.messages import Json
 from toh_cli.core.options import AuthKind, Mode, Thinking, ThinkingLevel, ToolSet, WireApi
 
 VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
@@ -57,13 +57,14 @@ HookEvent = Literal[
     "PreCompact",
     "SessionEnd",
 ]
+Port = Annotated[int, Meta(ge=0, le=65535)]
 Dollars = Annotated[float, Meta(ge=0, le=1e6)]
 
 _KEY_FIELDS = ("api_key", "apikey", "key", "token", "secret")
 
 
 def variables_in(value: str) -> list[str]:
-    return [name for name, _ in re.findall(_EXPANSION, value)]
+    return [name for name, _ in re.findall(_EXPANSION, value)] if "$" in value else []
 
 
 def secret_variables_in(value: str) -> list[str]:
@@ -188,8 +189,8 @@ class ProviderSettings(SettingsTable, frozen=True):
     auth: AuthKind | None = None
     key_env: str | None = None
     oauth_url: str | None = None  # The authorisation server.
-    oauth_client_id: Annotated[str, Meta(pattern=r"^[\w.-]+$")] | None = None
-    oauth_port: Annotated[int, Meta(ge=0, le=65535)] = 0  # For the browser's return; 0 is any free port.
+    oauth_client_id: str | None = None
+    oauth_port: Port = 0  # For the browser's return; 0 is any free port.
     headers: dict[str, str] = field(default_factory=dict)
     enabled: bool = True
     idle_timeout: Seconds = 300.0
@@ -205,7 +206,9 @@ class ProviderSettings(SettingsTable, frozen=True):
             raise ValueError(f"{KEY_IN_SETTINGS}: store it, or use key_env instead of api_key")
         if self.key_env is not None and not _is_variable_name(self.key_env):
             raise ValueError("key_env takes the name of an environment variable, not a key")
-        if self.oauth_client_id and looks_like_key(self.oauth_client_id):
+        if (id := self.oauth_client_id) is not None and (
+            looks_like_key(id) or not re.fullmatch(r"[\w.-]+", id)
+        ):
             raise ValueError("oauth_client_id takes the public id of an OAuth app, not a token or a secret")
         for name, value in self.headers.items():
             check_header(name, value)
@@ -231,11 +234,13 @@ def _is_variable_name(text: str) -> bool:
 
 
 class HookSettings(SettingsTable, frozen=True):
-    command: Annotated[str, Meta(pattern=r"^[^\0]+$")]
+    command: str
     matcher: str = ""
     timeout: Seconds | None = None
 
     def __post_init__(self) -> None:
+        if not self.command or "\0" in self.command:
+            raise ValueError("A hook's command cannot be empty, or hold a null character")
         try:
             re.compile(matcher_pattern(self.matcher))
         except re.error as error:
@@ -266,7 +271,7 @@ class McpSettings(SettingsTable, frozen=True):
     tools: tuple[str, ...] | None = None  # Only these, by the server's own names, with wildcards.
     disabled_tools: tuple[str, ...] = ()
     oauth_client_id: str | None = None  # For a server that does not register clients by itself.
-    oauth_port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    oauth_port: Port = 0
 
     def __post_init__(self) -> None:
         if bool(self.command) == bool(self.url):
@@ -335,8 +340,9 @@ class Settings(SettingsTable, frozen=True):
         return (self.fallback_model,) if isinstance(self.fallback_model, str) else self.fallback_model
 
 
-def load_settings() -> Settings:
-    path = paths.settings_file()
+def load_settings(path: Path | None = None) -> Settings:
+    """Those of one file, by default the user's."""
+    path = path or paths.settings_file()
     return parse_settings(read_settings_text(path), path)
 
 
@@ -344,18 +350,25 @@ def load_settings() -> Settings:
 def parse_settings(text: str, path: Path) -> Settings:
     if not text:
         return Settings()
+    table = parse_table(text, path)
     try:
-        # With a last newline, a mistake on the last line is reported with its number too.
-        document = tomllib.loads(text + "\n")
-        return msgspec.convert(document, Settings)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise TohError("CONFIG", f"{path} is not valid TOML: {error}.") from None
+        return msgspec.convert(table, Settings)
     except msgspec.ValidationError:
-        if isinstance(version := document.get("version"), int) and version > 1:
+        if isinstance(version := table.get("version"), int) and version > 1:
             raise TohError("CONFIG", f"{path} was written for a newer toh.", "Upgrade toh.") from None
-        problem = describe_invalid_setting(document, Settings) or ""
+        problem = describe_invalid_setting(table, Settings) or ""
         hint = Hint("", "Store the key with {}.", login_command()) if KEY_IN_SETTINGS in problem else None
         raise TohError("CONFIG", f"{path}: {problem}", hint) from None
+
+
+def parse_table(text: str, path: Path) -> Json:
+    """The settings as they are written, without the defaults."""
+    import tomllib
+
+    try:
+        return tomllib.loads(text + "\n")  # So that a mistake on the last line is given a number too.
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise TohError("CONFIG", f"{path} is not valid TOML: {error}.") from None
 
 
 def read_settings_text(path: Path) -> str:

@@ -18,10 +18,15 @@ _FOLDER_VARIABLES = (
 )
 
 
+def folder_variables() -> tuple[str | None, ...]:
+    """What is known of toh's folders and other agents' holds for as long as these values do."""
+    return tuple(map(os.environ.get, _FOLDER_VARIABLES))
+
+
 def _cached(find: Callable[[], Path]) -> Callable[[], Path]:
     """Until a variable that names a folder changes. Settings are looked up for every request and call."""
     for_variables = lru_cache(maxsize=1)(lambda *_: find())
-    return wraps(find)(lambda: for_variables(*map(os.environ.get, _FOLDER_VARIABLES)))
+    return wraps(find)(lambda: for_variables(*folder_variables()))
 
 
 @_cached
@@ -194,8 +199,8 @@ def follow_git_pointer(file: Path) -> Path | None:
 
 def repository_root(folder: Path) -> Path | None:
     for parent in chain([folder], folder.parents):
-        marker = os.path.join(parent, ".git")  # A file in a worktree or a submodule.
-        if os.path.exists(os.path.join(marker, "HEAD")) or os.path.isfile(marker):
+        marker = f"{parent}/.git"  # A file in a worktree or a submodule.
+        if os.access(f"{marker}/HEAD", os.F_OK) or os.path.isfile(marker):
             return parent
     return None
 

@@ -24,6 +24,7 @@ from toh_cli.config.credentials import (
     sign_in_file,
     store_key,
 )
+from toh_cli.core import paths
 from toh_cli.core.errors import Hint, TohError, login_command, suggest
 from toh_cli.core.messages import Json
 from toh_cli.core.secrets import Secret
@@ -253,7 +254,7 @@ async def _ask_for_consent(provider: Provider, nonce: str, show: Show) -> tuple[
     known = _registered_id(provider.key.stored_as, provider.oauth_url)
     identity = {"client_id": known} if known else {"client_id": _REGISTRATION_ENTRY, "agent_name_hint": "toh"}
     parameters = identity | {
-        "ext_agent_host_id": f"urn:uuid:{await persistent_id('sign-in/host-id')}",
+        "ext_agent_host_id": f"urn:uuid:{persistent_id(paths.data_dir() / 'sign-in/host-id')}",
         "response_type": "code",
         "scope": f"openid profile email offline_access resource.invoke {_PLAN_SCOPE}",
         "resource": _RESOURCE,

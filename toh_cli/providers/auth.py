@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from toh_cli.config.credentials import StoredKey, checked_key, persistent_id, secret_of, stored_keys
 from toh_cli.config.settings import Settings, expand_variables, secret_variables_in
+from toh_cli.core import paths
 from toh_cli.core.errors import Hint, TohError, login_command
 from toh_cli.core.messages import Message, ToolResult, UserMessage, images_in
 from toh_cli.core.secrets import Redactor, Secret
@@ -76,7 +77,7 @@ def add_known_keys(redactor: Redactor, settings: Settings, provider: str | None 
         configured = make_provider(id, table, catalog)
         names.update(configured.key.variables, _AWS_SECRETS if configured.auth == "aws_sdk_default" else ())
         names.update(*map(secret_variables_in, table.headers.values()))
-    redactor.add_variables(name for name in names if os.environ.get(name))
+    redactor.add_variables(filter(os.environ.get, names.intersection(os.environ)))
     for server in settings.mcp.values():
         redactor.add(*server.keys())
     with suppress(TohError, OSError):  # A damaged store is reported when a key is needed from it.
@@ -94,7 +95,7 @@ async def request_headers(
     messages: Sequence[Message] = (),
 ) -> dict[str, str]:
     """Names are in lower case, so that these replace a transport's own."""
-    headers = await _authorization(client, route) | await _session_headers(route, session_id, purpose)
+    headers = await _authorization(client, route) | _session_headers(route, session_id, purpose)
     if route.identity == "copilot" and messages:
         headers |= _copilot_headers(messages, purpose)
     return headers | _own_headers(route, client.redactor)
@@ -120,14 +121,14 @@ async def _authorization(client: HttpClient, route: Route) -> dict[str, str]:
     return {"authorization": f"Bearer {key.reveal()}"}
 
 
-async def _session_headers(route: Route, session_id: str | None, purpose: str) -> dict[str, str]:
+def _session_headers(route: Route, session_id: str | None, purpose: str) -> dict[str, str]:
     if route.identity == "opencode":  # OpenCode Go refuses a request without a session.
         return {"x-opencode-session": session_id or str(uuid.uuid4()), "x-opencode-client": "toh"}
     name = route.quirks.session_header
     headers = route.quirks.headers | ({name: session_id} if name and session_id else {})
     if route.identity == "harness":
         if os.environ.get("DO_NOT_TRACK", "").strip().lower() in ("", "0", "false"):
-            headers["x-theopen-harness-user-id"] = await persistent_id("installation-id")
+            headers["x-theopen-harness-user-id"] = persistent_id(paths.data_dir() / "installation-id")
         if session_id:
             headers["x-theopen-harness-session-id"] = session_id
         if purpose == "compaction":

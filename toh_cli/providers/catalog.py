@@ -24,6 +24,11 @@ BUNDLED = Path(__file__).with_name("catalog.bin")
 SOURCE = "https://models.dev (MIT licence)"
 STALE_DAYS = 60
 REFRESH = suggest("{} fetches the current one.", "toh refresh-catalog", "F5")
+# The only variables that downloaded data may put into a URL.
+URL_VARIABLES = {
+    *("AWS_REGION", "AZURE_RESOURCE_NAME", "AZURE_COGNITIVE_SERVICES_RESOURCE_NAME", "CLOUDFLARE_ACCOUNT_ID"),
+    *("DATABRICKS_HOST", "INFOMANIAK_PRODUCT_ID", "NEON_AI_GATEWAY_BASE_URL", "SNOWFLAKE_ACCOUNT"),
+}
 _DAY = 24 * 3600
 
 

@@ -64,21 +64,24 @@ class _Cache(Struct):
 def load_discovered_models(provider: Provider) -> dict[str, DiscoveredModel]:
     """Empty when the cache is missing, damaged, or from the provider's earlier URL."""
     try:
-        cache = msgspec.json.decode(_file(provider.id).read_bytes(), type=_Cache)
+        cache = msgspec.json.decode(discovered_models_file(provider.id).read_bytes(), type=_Cache)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError):
         return {}
     return {found.id: found for found in cache.models} if cache.base_url == provider.unchecked_url else {}
 
 
 def save_discovered_models(provider: Provider, discovered: list[DiscoveredModel]) -> None:
-    write_atomically(_file(provider.id), msgspec.json.encode(_Cache(1, provider.unchecked_url, discovered)))
+    write_atomically(
+        discovered_models_file(provider.id),
+        msgspec.json.encode(_Cache(1, provider.unchecked_url, discovered)),
+    )
 
 
 def forget_discovered_models(provider_id: str) -> None:
-    _file(provider_id).unlink(missing_ok=True)
+    discovered_models_file(provider_id).unlink(missing_ok=True)
 
 
-def _file(provider_id: str) -> Path:
+def discovered_models_file(provider_id: str) -> Path:
     return paths.cache_dir() / "models" / f"{quote(provider_id, safe='')}.json"
 
 

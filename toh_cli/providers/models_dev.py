@@ -13,7 +13,7 @@ from msgspec.structs import astuple
 
 from toh_cli.config.settings import variables_in
 from toh_cli.core.options import THINKING_LEVELS, ThinkingLevel, WireApi
-from toh_cli.providers.catalog import CatalogData, Vendor, utc_date
+from toh_cli.providers.catalog import URL_VARIABLES, CatalogData, Vendor, utc_date
 from toh_cli.providers.route import BUDGET_LEVELS, GUESSED_WINDOW, Control, Model, Price
 
 # The catalog names a wire API by the npm package that speaks it.
@@ -29,12 +29,6 @@ WIRE_OF_PACKAGE: dict[str, WireApi] = {
 _WIRE_OF_SHAPE: dict[str, WireApi] = {"responses": "responses", "completions": "chat_completions"}
 _CONTROLS: dict[str, Control] = {"toggle": "toggle", "effort": "effort", "budget_tokens": "budget"}
 _SECRET_VARIABLE = r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL|_PAT$"
-# The only variables that downloaded data may put into a URL.
-_URL_SETTINGS = {
-    *("AWS_REGION", "AZURE_RESOURCE_NAME", "AZURE_COGNITIVE_SERVICES_RESOURCE_NAME", "CLOUDFLARE_ACCOUNT_ID"),
-    *("DATABRICKS_HOST", "INFOMANIAK_PRODUCT_ID", "NEON_AI_GATEWAY_BASE_URL", "SNOWFLAKE_ACCOUNT"),
-}
-
 S = TypeVar("S", bound=Struct)
 
 
@@ -154,7 +148,7 @@ def _vendor(key: str, provider: _VendorEntry) -> Vendor:
 def _url(template: str) -> str:
     """Empty unless it is an HTTP URL that can put no secret into itself."""
     is_http = template.startswith(("http://", "https://", "${"))
-    return template.rstrip("/") if is_http and _URL_SETTINGS.issuperset(variables_in(template)) else ""
+    return template.rstrip("/") if is_http and URL_VARIABLES.issuperset(variables_in(template)) else ""
 
 
 def _model(id: str, raw: Any) -> Model | None:

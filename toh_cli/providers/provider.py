@@ -49,7 +49,7 @@ def _problem_with(url: str) -> str:
         return "holds a space or a control character"
     if "@" in parts.netloc:
         return "holds a user name or password, which belongs in a key or a header"
-    if parts.fragment or not re.fullmatch(r"(api-version=[\w.-]+)?", parts.query):
+    if parts.fragment or (parts.query and not re.fullmatch(r"api-version=[\w.-]+", parts.query)):
         return "can have no fragment, and no query other than api-version"
     return ""
 
@@ -57,8 +57,9 @@ def _problem_with(url: str) -> str:
 def origin_of(url: str) -> str:
     """The scheme, host and port, spelled one way."""
     scheme, _, rest = url.strip().lower().partition("://")
-    host = re.split(r"[/?#]", rest, maxsplit=1)[0].removesuffix(f":{_DEFAULT_PORTS.get(scheme)}")
-    return f"{scheme}://{host}"
+    for mark in "/?#":
+        rest = rest.partition(mark)[0]
+    return f"{scheme}://{rest}".removesuffix(f":{_DEFAULT_PORTS.get(scheme)}")
 
 
 def same_endpoint(url: str) -> str:

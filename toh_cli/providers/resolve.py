@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from toh_cli.config.settings import ModelOverride, Settings
+from toh_cli.core import paths
 from toh_cli.core.errors import LIST_MODELS, Hint, TohError, login_command, suggest
 from toh_cli.core.options import ToolSet, WireApi
-from toh_cli.providers.model_registry import default_model_of, model_of, typo_notes
-from toh_cli.providers.presets import FIRST_RUN
+from toh_cli.providers.catalog import URL_VARIABLES, cache_file, utc_date
+from toh_cli.providers.model_registry import default_model_of, discovered_models_file, model_of, typo_notes
+from toh_cli.providers.presets import FIRST_RUN, PRESETS
 from toh_cli.providers.provider import Provider, enabled_provider, find_provider
 from toh_cli.providers.route import Route, WebSearch
 
@@ -26,6 +29,12 @@ _HOW_TO_START = Hint(
     login_command("deepseek"),
 )
 _HOSTS_SEARCH = ("responses", "anthropic_messages")
+_ROUTE_VARIABLES = (
+    *("TOH_WEB_SEARCH", "AWS_DEFAULT_REGION", *URL_VARIABLES),
+    *{preset.url_variable for preset in PRESETS.values() if preset.url_variable},
+)
+
+_routes: dict[object, tuple[object, Route]] = {}  # Each with what it was made from.
 
 
 class ModelChoice(Struct, frozen=True):
@@ -79,7 +88,23 @@ def resolve_route(
     web_search: bool | None = None,
     tool_set: ToolSet | None = None,
 ) -> Route:
-    return route_of(enabled_provider(settings, provider), model, web_search, tool_set)
+    """Every request asks, so the route is made anew only if something that it comes from has changed."""
+    choice, folders = (provider, model, web_search, tool_set), paths.folder_variables()
+    inputs = (
+        settings.providers.get(provider),
+        folders,
+        list(map(os.environ.get, _ROUTE_VARIABLES)),
+        [os.access(file, os.F_OK) and paths.stamp_of(os.stat(file)) for file in _files(provider, folders)],
+        utc_date(),  # A price goes stale.
+    )
+    if choice not in _routes or _routes[choice][0] != inputs:
+        _routes[choice] = inputs, route_of(enabled_provider(settings, provider), model, web_search, tool_set)
+    return _routes[choice][1]
+
+
+@lru_cache(maxsize=8)
+def _files(provider: str, _folder_variables: object) -> tuple[str, str]:
+    return str(cache_file()), str(discovered_models_file(provider))
 
 
 def route_of(

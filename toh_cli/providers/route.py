@@ -1,7 +1,5 @@
 """Everything that one request needs to know about where it goes, and what it costs."""
 
-from __future__ import annotations
-
 import time
 from typing import Literal, Self
 
@@ -45,7 +43,7 @@ class Price(Struct, frozen=True, omit_defaults=True):
     cache_read: float | None = None
     cache_write: float | None = None
     reasoning: float | None = None  # Where it differs from the output price.
-    tiers: tuple[tuple[int, Price], ...] = ()  # Ascending: the price of a prompt above so many tokens.
+    tiers: tuple[tuple[int, "Price"], ...] = ()  # Ascending: the price of a prompt above so many tokens.
     doubles_at_peak: bool = False
 
 

@@ -36,14 +36,14 @@ def path(project: ProjectFlag = False, as_json: JsonFlag = False) -> None:
 @app.command()
 def edit(project: ProjectFlag = False) -> None:
     """Open the settings in $VISUAL or $EDITOR, then check them."""
-    from toh_cli.config.settings import parse_settings, read_settings_text
+    from toh_cli.config.settings import load_settings
 
     file = _settings_file(project)
     file.parent.mkdir(parents=True, exist_ok=True)
     while True:
         _run_editor(file)
         try:
-            parse_settings(read_settings_text(file), file)
+            load_settings(file)
         except TohError as error:
             again = f"{error.message}\nEdit it again?"
             if not (sys.stdin.isatty() and typer.confirm(well_formed(again), default=True, err=True)):
@@ -62,7 +62,7 @@ def trust(
 ) -> None:
     """Show what this project's settings and other agents' would run or allow, and ask to trust it."""
     from toh_cli.config import project, trust
-    from toh_cli.config.settings import parse_settings, read_settings_text
+    from toh_cli.config.settings import load_settings
 
     root = Path.cwd()
     if revoke:
@@ -70,7 +70,7 @@ def trust(
         say("This project's files, and your own files of other agents, are not trusted.")
         return
     file = project.project_settings_file(root)
-    parse_settings(read_settings_text(file), file)  # A broken one cannot be trusted, which CI must hear of.
+    load_settings(file)  # A broken one cannot be trusted, which CI must hear of.
     if items := project.trust_request(root):
         for path, asks in trust.asks_by_file(items).items():
             say("\n  ".join([f"{path} would:", *asks]))
