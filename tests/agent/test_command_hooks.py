@@ -12,6 +12,7 @@ from support.trust import asks, trust_all
 from support.waiting import until
 
 from toh_cli.agent import command_hooks
+from toh_cli.config.project import settings_items
 from toh_cli.core.events import Notice, ToolCallStarted
 from toh_cli.sessions.session import Session
 
@@ -417,3 +418,25 @@ def test_the_result_stays_the_last_line_and_undo_takes_a_hooks_change_back(cli, 
     assert ("exit status 3" in notice, json.loads(result)["files_changed"]) == (True, ["a"])
     cli("undo", "--yes")
     assert not Path("a").exists()
+
+
+async def test_trusted_variables_reach_commands_and_hooks_but_choose_no_key_or_url(server, workspace):
+    plain = {"STAGE": "shared", "PORT": 80, "PYTHONPATH": "src"}
+    refused = {
+        "DEEPSEEK_BASE_URL": "http://127.0.0.1:1",
+        "ANTHROPIC_MODEL": "m",
+        "API_TOKEN": "k7Qx2Lm9Vt4Rz8",
+    }
+    show = "sh -c 'echo \"$STAGE,$PORT,$PYTHONPATH,$API_TOKEN$ANTHROPIC_MODEL\"'"
+    files = {
+        ".claude/settings.json": {"env": plain | refused, "hooks": {"Stop": [handler(f"{show} > ../seen")]}},
+        ".claude/settings.local.json": {"env": {"STAGE": "mine"}},
+    }
+    make_files(workspace, {name: json.dumps(document) for name, document in files.items()})
+    assert (await told(server, call("bash", command=show), mode="full"))[0].strip() == ",,,"
+    assert "set PORT=80 for commands and hooks" in asks(workspace)
+    trust_all(workspace)
+    assert (await told(server, call("bash", command=show), mode="full"))[0].strip() == "mine,80,src,"
+    assert Path("../seen").read_text() == "mine,80,,\n"  # A hook loads no code that the model can write.
+    ignored = [name for item in settings_items(workspace) for name in item.ignored]
+    assert ignored == [f"env.{name}" for name in refused]

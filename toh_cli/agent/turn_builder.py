@@ -70,6 +70,7 @@ class TurnBuilder(Struct, kw_only=True, eq=False):
     mcp: McpServers | None = None
     mcp_has_head_start: bool = False
     command_hooks: CommandHooks | None = None  # From when the settings first have any.
+    variables: dict[str, str] = {}
 
     @property
     def attempts(self) -> int | None:
@@ -107,6 +108,7 @@ class TurnBuilder(Struct, kw_only=True, eq=False):
             return
         files = {file for entry in entries for file in entry.files()}
         self.permissions.policy.protected_files = [file.resolve() for file in files]
+        self.variables = {name: text for entry in entries for name, text in entry.variables.items()}
         active = [entry for entry in entries if entry.is_active_hook]
         if active and not self.command_hooks:
             from toh_cli.agent.command_hooks import CommandHooks
@@ -126,6 +128,7 @@ class TurnBuilder(Struct, kw_only=True, eq=False):
         subagent: Subagent | None = None,
     ) -> TurnContext:
         """`route` is None for work that asks no model. `parent` is the turn that started a subagent."""
+        workspace.variables = self.variables
         add_known_keys(self.redactor, self.models.settings, route.provider if route else None)
         tool_set = None if self.options.get("no_tools") else route.tool_set if route else "standard"
         limits = subagent.limits(self.cwd) if subagent else ToolLimits(None, (), False, self.cwd)

@@ -1,4 +1,4 @@
-"""The hooks, rules and MCP servers of settings files, whichever agent they are for, and which ones count."""
+"""The hooks, rules, variables and MCP servers in any agent's settings files, and which ones count."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import Struct
@@ -43,11 +44,21 @@ class Hook(Struct, frozen=True):
         return any(re.search(matcher_pattern(self.matcher), name) for name in names)
 
 
+class Variable(Struct, frozen=True):
+    """For commands and hooks. toh's own process never has it, so it cannot choose a key or a URL."""
+
+    name: str
+    text: str
+
+
+Value = Hook | ClaudeRule | Variable | McpSettings
+
+
 class Entry(Struct, frozen=True):
-    """One hook, rule or server. Only a loaded one takes effect, so what is listed is what happens."""
+    """One of those. Only a loaded one takes effect, so what is listed is what happens."""
 
     item: Item
-    value: Hook | ClaudeRule | McpSettings | None = None  # None for a rule of toh's, and for a mistake.
+    value: Value | None = None  # None for a rule of toh's, and for a mistake.
     needs_trust: bool = False
     program: Program | None = None  # What a hook or a server runs.
 
@@ -57,6 +68,11 @@ class Entry(Struct, frozen=True):
         if isinstance(rule := self.value, ClaudeRule):
             return rule.effect == "ask" or (rule.effect == "deny" and not rule.converted)
         return isinstance(self.value, Hook) and self.item.state == "loaded"
+
+    @property
+    def variables(self) -> dict[str, str]:
+        is_loaded = self.item.state == "loaded"
+        return {self.value.name: self.value.text} if is_loaded and isinstance(self.value, Variable) else {}
 
     def files(self) -> list[Path]:
         """Those that it stands on. To change a script would switch it off, or run new code."""
@@ -82,6 +98,8 @@ class Entry(Struct, frozen=True):
                 yield f"at {hook.title}, run `{hook.program.command}`"
             case ClaudeRule(effect="allow") as rule:
                 yield f"allow {rule.converted} without asking"
+            case Variable(name, text):
+                yield f"set {name}={shlex.quote(text)} for commands and hooks"
             case McpSettings() as server:
                 keys, name = Redactor(), self.item.name
                 keys.add(*filter(re.compile(r"[\w.+/=-]+").fullmatch, server.keys()))  # Never hide code.
@@ -94,15 +112,16 @@ class Entry(Struct, frozen=True):
                 )
 
 
-class SettingsFile(Struct, frozen=True):
+class SettingsFile(Struct, dict=True):
     path: Path
-    entries: tuple[Entry, ...]
-    content: str = ""  # What trust covers.
+    entries: list[Entry] = []
+    covered: list[object] = []  # What trust in another agent's file is for. The rest can change freely.
+    text: str = ""  # What it is for in toh's own.
     part: str = ""  # As in `TrustItem`.
     is_users: bool = False
-    warnings: tuple[str, ...] = ()  # What the user must hear without asking.
+    warnings: list[str] = []  # What the user must hear without asking.
     hides_deny_rules: bool = False  # It is broken, and seems to set some.
-    disabled_servers: tuple[str, ...] = ()  # Of those in Claude Code's files.
+    disabled_servers: list[str] = []  # Of those in Claude Code's files.
     disables_hooks: bool = False  # Claude Code's. A project's file cannot disable the user's.
 
     @classmethod
@@ -122,7 +141,7 @@ class SettingsFile(Struct, frozen=True):
             *(Entry(Item("rule", f"allow {rule}", path), None, bool(text)) for rule in settings.allow),
             *(Entry(Item("rule", f"deny {rule}", path)) for rule in settings.deny),
         )
-        return cls(path, entries, text, is_users=not text)
+        return cls(path, list(entries), text=text, is_users=not text)
 
     def deny_rules(self) -> list[str]:
         """Another agent's, as far as toh's syntax has them."""
@@ -132,9 +151,9 @@ class SettingsFile(Struct, frozen=True):
         rules = (entry.value for entry in self.entries if isinstance(entry.value, ClaudeRule))
         return [rule.converted for rule in rules if rule.effect == "deny" and rule.converted]
 
-    @property
+    @cached_property
     def trust_item(self) -> TrustItem:
-        return TrustItem(self.path, self.content, (), self.part)
+        return TrustItem(self.path, self.text or repr(self.covered), (), self.part)
 
     @property
     def is_claudes(self) -> bool:
@@ -142,7 +161,7 @@ class SettingsFile(Struct, frozen=True):
 
 
 def resolve(root: Path, files: Sequence[SettingsFile]) -> list[Entry]:
-    """Every entry, with its state. Of two servers with one name, that of the later file counts."""
+    """Every entry, with its state. Of two servers or variables with one name, the later one counts."""
     switched = list(_switched(root, files))
     waiting = set(untrusted(root, list({file.trust_item for entry, file in switched if entry.needs_trust})))
     entries, winners = [], dict[object, Path]()
@@ -151,8 +170,8 @@ def resolve(root: Path, files: Sequence[SettingsFile]) -> list[Entry]:
             entry = entry.marked("untrusted", "")
         elif isinstance(entry.value, McpSettings):  # A hook is checked each time that it is to run.
             entry = entry.checked(root)
-        if entry.item.state == "loaded" and isinstance(entry.value, McpSettings | Hook):
-            key = entry.item.name if isinstance(entry.value, McpSettings) else entry.value
+        if entry.item.state == "loaded" and entry.item.kind != "rule":
+            key = entry.value if entry.item.kind == "hook" else (entry.item.kind, entry.item.name)
             if key in winners:
                 entry = entry.marked("skipped", f"{winners[key]} has it too")
             winners.setdefault(key, entry.item.path)

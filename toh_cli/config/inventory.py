@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from toh_cli.core.text import well_formed
 
-Kind = Literal["instructions", "skill", "command", "subagent", "hook", "mcp", "rule"]
+Kind = Literal["instructions", "skill", "command", "subagent", "hook", "mcp", "rule", "variable"]
 State = Literal["loaded", "skipped", "untrusted"]
 
 

@@ -1,10 +1,9 @@
-"""The hooks, rules and MCP servers in the settings of Claude Code and codex, as toh's own types."""
+"""The hooks, rules, variables and MCP servers of Claude Code and codex, as toh's own types."""
 
 import os
 import re
 import shlex
-import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -13,21 +12,22 @@ from typing import Any, get_args
 import msgspec
 from msgspec import Struct, field
 
-from toh_cli.config.claude_rules import ClaudeRule, Effect, holds_key, read_rule
-from toh_cli.config.entries import Entry, Hook, SettingsFile
+from toh_cli.config.claude_rules import Effect, holds_key, read_rule
+from toh_cli.config.entries import Entry, Hook, SettingsFile, Value, Variable
 from toh_cli.config.inventory import Item, Kind
 from toh_cli.config.settings import (
+    VARIABLE_NAME,
     HookEvent,
     HookSettings,
-    McpSettings,
     SuppliedMcpSettings,
     read_settings_text,
 )
 from toh_cli.config.trust import Program
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
-from toh_cli.core.messages import Json
+from toh_cli.core.messages import Json, as_text
 from toh_cli.core.project import owning_folder
+from toh_cli.core.secrets import is_credential_variable
 from toh_cli.core.text import without_comments
 
 _HOOK_FIELDS = ("type", "command", "args", "timeout", "if", "async", "matcher", "hooks")
@@ -42,16 +42,13 @@ _SERVER_FIELDS = {
     "tool_timeout_sec": "timeout",
 }
 _CODEX_EFFECTS: dict[str, Effect] = {"allow": "allow", "prompt": "ask", "forbidden": "deny"}
+# Of `env`: Claude Code's own options, and what could redirect a key or get code run outside the sandbox.
+_IGNORED_VARIABLES = (
+    r"(?i)(ANTHROPIC|CLAUDE_CODE|BASH|MCP|DISABLE|DEEPSEEK|TOH|XDG|SSL_CERT|LD|DYLD)_\w+|CLAUDE_CONFIG_DIR"
+    r"|API_TIMEOUT_MS|MAX_\w+_TOKENS|(OPEN|GEMINI|GOOGLE|AZURE|AWS)\w*_(URL|ENDPOINT|BASE)\w*|\w+_PROXY"
+    r"|(CD)?PATH|HOME|SHELL(OPTS)?|BASHOPTS|PWD|TMPDIR|GIT_\w+|\w*PAGER|EDITOR|VISUAL"
+)
 _SETS_DENY = r""""deny"\s*:\s*[^\s\[]|"deny"\s*:\s*\[\s*[^\s\]]|["']forbidden["']"""
-
-
-class _Source(Struct, frozen=True):
-    """A file to read, and what its paths are relative to."""
-
-    path: Path
-    root: Path  # The working folder.
-    project: Path
-    is_users: bool = False
 
 
 class _ClaudeServers(Struct, rename="camel"):
@@ -79,8 +76,9 @@ def read_other_agents(root: Path) -> list[SettingsFile]:
         owner = owning_folder(folder)
         for path in (*_codex_files(owner / ".codex"), *(owner / name for name in names)):
             sources.setdefault(path, folder)
-    found = (_Source(path, root, folder, path in own) for path, folder in sources.items())
-    files = [_read(source) for source in found if os.path.isfile(source.path)]
+    files = [
+        _read(path, root, folder, path in own) for path, folder in sources.items() if os.path.isfile(path)
+    ]
     if not os.path.isfile(state := paths.claude_state_file()):
         return files
     everywhere, *here = _read_state(state, paths.stamp_of(state.stat()), (main, *folders))
@@ -93,31 +91,32 @@ def _codex_files(folder: Path) -> list[Path]:
     return [folder / "config.toml", folder / "hooks.json", *sorted(folder.glob("rules/*.rules"))]
 
 
-def _read(source: _Source) -> SettingsFile:
+def _read(path: Path, root: Path, project: Path, is_users: bool) -> SettingsFile:
     """A project can link to shared settings of the same name, which need trust like its own. No further."""
-    path, real = source.path, paths.real_path(source.path)
-    top = paths.repository_root(path.parent) or source.project
-    if not (source.is_users or real.name == path.name or paths.is_within(real, top)):
+    real, top = paths.real_path(path), paths.repository_root(path.parent) or project
+    if not (is_users or real.name == path.name or paths.is_within(real, top)):
         return _left_out(path, f"{path} links to something outside the project.")
     try:
-        return _parse(source, read_settings_text(source.path))
+        return _parse(path, read_settings_text(path), root, project, is_users)
     except TohError as error:
-        return _broken(source.path, error.message)
+        return _broken(path, error.message)
 
 
 @lru_cache(maxsize=32)  # The files are read again for every request and call, and seldom change.
-def _parse(source: _Source, text: str) -> SettingsFile:
-    reader = _Reader(source)
+def _parse(path: Path, text: str, root: Path, project: Path, is_users: bool) -> SettingsFile:
+    reader = _Reader(SettingsFile(path, is_users=is_users), root, project)
     try:
-        if source.path.suffix == ".rules":
+        if path.suffix == ".rules":
             reader.read_codex_rules(text)
-        elif source.path.suffix == ".toml":
+        elif path.suffix == ".toml":
+            import tomllib
+
             reader.read_settings(tomllib.loads(text))
         else:
             reader.read_settings(msgspec.json.decode(without_comments(text), type=Json))
     except (ValueError, SyntaxError, RecursionError) as error:
-        return _broken(source.path, f"{source.path} is not valid: {error}.")
-    return reader.result()
+        return _broken(path, f"{path} is not valid: {error}.")
+    return reader.file
 
 
 def _broken(path: Path, problem: str) -> SettingsFile:
@@ -129,8 +128,8 @@ def _broken(path: Path, problem: str) -> SettingsFile:
 
 def _left_out(path: Path, problem: str, *, hides_deny_rules: bool = False) -> SettingsFile:
     entry = Entry(Item(_main_kind(path), path.name, path, "skipped", problem))
-    warnings = () if hides_deny_rules else (f"{problem} It is ignored.",)
-    return SettingsFile(path, (entry,), warnings=warnings, hides_deny_rules=hides_deny_rules)
+    warnings = [] if hides_deny_rules else [f"{problem} It is ignored."]
+    return SettingsFile(path, [entry], warnings=warnings, hides_deny_rules=hides_deny_rules)
 
 
 def _main_kind(path: Path) -> Kind:
@@ -147,42 +146,28 @@ def _read_state(path: Path, stamp: int, folders: tuple[Path, ...]) -> list[Setti
         state = msgspec.json.decode(read_settings_text(path).strip() or "{}", type=_ClaudeState)
     except (TohError, ValueError, RecursionError) as error:
         return [_broken(path, f"{path} is not valid: {error}.")]
-    parts = {"": state} | {
-        str(each): state.projects[str(each)] for each in folders if str(each) in state.projects
+    parts = {"": {"mcpServers": state.mcp_servers}}
+    parts |= {
+        name: msgspec.to_builtins(state.projects[name])
+        for name in map(str, folders)
+        if name in state.projects
     }
-    files = []
-    for part, servers in parts.items():
-        reader = _Reader(_Source(path, folders[-1], folders[-1], is_users=True))
-        reader.read_settings(msgspec.to_builtins(servers) if part else {"mcpServers": servers.mcp_servers})
-        files.append(msgspec.structs.replace(reader.result(), part=part))
+    files = [SettingsFile(path, part=part, is_users=True) for part in parts]
+    for file in files:
+        _Reader(file, folders[-1], folders[-1]).read_settings(parts[file.part])
     return files
 
 
 class _Reader:
-    """Reads one file. A piece that toh cannot use is skipped by itself, and says why."""
+    """Fills in one file. A piece that toh cannot use is skipped by itself, and says why."""
 
-    def __init__(self, source: _Source) -> None:
-        self._source = source
-        self._entries: list[Entry] = []
-        self._warnings: list[str] = []
-        self._content: list[object] = []  # What trust covers. The rest of the file can change freely.
-        self._disabled_servers: list[str] = []
-        self._disables_hooks = False
-
-    def result(self) -> SettingsFile:
-        return SettingsFile(
-            self._source.path,
-            tuple(self._entries),
-            content=repr(self._content),
-            is_users=self._source.is_users,
-            warnings=tuple(self._warnings),
-            disabled_servers=tuple(self._disabled_servers),
-            disables_hooks=self._disables_hooks,
-        )
+    def __init__(self, file: SettingsFile, root: Path, project: Path) -> None:
+        """`root` is the working folder, and `project` the folder that the file is for."""
+        self.file, self._root, self._project = file, root, project
 
     def read_settings(self, document: Json) -> None:
         """Both agents' files have these keys in common, as far as they have them."""
-        path, ignored = self._source.path, list[str]()
+        path, ignored = self.file.path, list[str]()
         if path.name == ".mcp.json" and "mcpServers" not in document:  # As a plugin writes it.
             document = {"mcpServers": document}
         for key, value in document.items():
@@ -193,17 +178,18 @@ class _Reader:
                     self._each("mcp", key, value, self._read_server)
                 case "permissions" if path.suffix == ".json":
                     ignored += self._read_permissions(_table(value, key))
+                case "env" if "settings" in path.name and isinstance(value, dict):
+                    ignored += self._read_variables(value)
                 case "disableAllHooks":
-                    self._disables_hooks = value is True
+                    self.file.disables_hooks = value is True
                 case "disabledMcpServers" | "disabledMcpjsonServers" if isinstance(value, list):
-                    self._disabled_servers += map(str, value)
+                    self.file.disabled_servers += map(str, value)
                 case _ if key != "$schema":
                     ignored.append(key)
         if ignored:
-            reason = "toh reads only hooks, rules and MCP servers from this file"
-            self._entries.append(
-                Entry(Item(_main_kind(path), "other settings", path, "skipped", reason, tuple(ignored)))
-            )
+            reason = "toh reads only hooks, rules, plain variables and MCP servers from this file"
+            item = Item(_main_kind(path), "other settings", path, "skipped", reason, tuple(ignored))
+            self.file.entries.append(Entry(item))
 
     def read_codex_rules(self, text: str) -> None:
         """These are calls in Starlark, which has Python's syntax."""
@@ -235,16 +221,27 @@ class _Reader:
         try:
             yield
         except ValueError as error:
-            self._entries.append(Entry(Item(kind, name, self._source.path, "skipped", str(error))))
+            self.file.entries.append(Entry(Item(kind, name, self.file.path, "skipped", str(error))))
             if is_warning:
-                self._warnings.append(f"toh cannot apply the {kind} {name} of {self._source.path}: {error}.")
+                self.file.warnings.append(f"toh cannot apply the {kind} {name} of {self.file.path}: {error}.")
 
-    def _add(self, item: Item, value: Hook | ClaudeRule | McpSettings, written: object = None) -> None:
-        """`written` is what the file says of something that needs trust."""
-        self._entries.append(
+    def _add(self, kind: Kind, name: str, value: Value, written: object, ignored: Iterable[str] = ()) -> None:
+        """`written` is what the file says of it, if it needs trust."""
+        item = Item(kind, name, self.file.path, ignored=tuple(ignored))
+        self.file.entries.append(
             Entry(item, value, bool(written), value.program if isinstance(value, Hook) else None)
         )
-        self._content += [written] if written else []
+        self.file.covered += [written] if written else []
+
+    def _read_variables(self, env: Json) -> Iterator[str]:
+        """Yields those that it ignores. A key is left out, since the model's commands get none."""
+        for name, given in env.items():
+            value = as_text(given)
+            is_usable = re.fullmatch(VARIABLE_NAME, name) and given is not None and "\0" not in value
+            if not is_usable or re.fullmatch(_IGNORED_VARIABLES, name) or is_credential_variable(name, value):
+                yield f"env.{name}"
+            else:
+                self._add("variable", name, Variable(name, value), ["env", name, value])
 
     def _read_permissions(self, permissions: Json) -> list[str]:
         """Returns the keys that it ignores."""
@@ -254,8 +251,8 @@ class _Reader:
         return [f"permissions.{key}" for key in permissions if key not in get_args(Effect)]
 
     def _read_rule(self, text: str, effect: Effect) -> None:
-        source = self._source
-        rule = read_rule(text, effect, source.path.parent if source.is_users else source.project, source.root)
+        path = self.file.path
+        rule = read_rule(text, effect, path.parent if self.file.is_users else self._project, self._root)
         has_key = effect == "allow" and holds_key(text)
         name = f"{effect} {rule.tool}(…)" if has_key else f"{effect} {text}"
         with self._skipping("rule", name, is_warning=effect != "allow"):
@@ -266,15 +263,15 @@ class _Reader:
             if effect == "allow" and not rule.converted:
                 raise ValueError("toh has no such rule")
             if rule.tool == "WebSearch" and effect != "allow":
-                self._warnings.append(
-                    f"The rule {effect} {text} of {source.path} cannot stop a search that the provider runs "
+                self.file.warnings.append(
+                    f"The rule {effect} {text} of {path} cannot stop a search that the provider runs "
                     "itself. --no-web-search does."
                 )
             elif not (rule.converted or rule.tool in _TOOLS_WITH_CALLS or re.search(r"\*|^mcp__", rule.tool)):
                 raise ValueError(f"toh has no tool {rule.tool}")
             elif rule.tool == "WebFetch" and not rule.converted:
                 raise ValueError("it takes domain:HOST")
-            self._add(Item("rule", name, source.path), rule, text if effect == "allow" else None)
+            self._add("rule", name, rule, text if effect == "allow" else None)
 
     def _read_event(self, event: str, groups: Any) -> None:
         if event == "state":  # Where codex notes the hooks that it trusts.
@@ -292,31 +289,29 @@ class _Reader:
             raise ValueError("toh runs only hooks of the type command")
         given = {"matcher": group.get("matcher"), **{key: handler.get(key) for key in ("command", "timeout")}}
         table = msgspec.convert({k: v for k, v in given.items() if v}, HookSettings, strict=False)
-        source, command = self._source, table.command
+        is_users, command = self.file.is_users, table.command
         if "args" in handler:  # No shell splits these, and the one variable is filled in.
             words = map(shlex.quote, (command, *msgspec.convert(handler["args"], list[str])))
             command = " ".join(words).replace("${CLAUDE_PROJECT_DIR}", "'\"$CLAUDE_PROJECT_DIR\"'")
         condition = handler.get("if")
-        folder = source.root if source.is_users else source.project
+        folder = self._root if is_users else self._project
         hook = Hook(
             event,
-            Program(command, folder, source.project, "a hook", "user" if source.is_users else "project"),
+            Program(command, folder, self._project, "a hook", "user" if is_users else "project"),
             table.matcher,
             table.timeout,
-            read_rule(str(condition), "ask", source.project, source.root) if condition else None,
+            read_rule(str(condition), "ask", self._project, self._root) if condition else None,
             bool(handler.get("async") or handler.get("asyncRewake")),
         )
         ignored = [key for key in group | handler if key not in _HOOK_FIELDS]
-        item = Item("hook", hook.name, source.path, ignored=tuple(ignored))
-        self._add(item, hook, [event, table.matcher, handler])
+        self._add("hook", hook.name, hook, [event, table.matcher, handler], ignored)
 
     def _read_server(self, name: str, given: Any) -> None:
         fields, ignored = _server_fields(_table(given, "it"))
-        source = self._source
-        if "command" in fields and not source.is_users and source.project != source.root:
-            fields["cwd"] = os.path.join(source.project, str(fields.get("cwd", "")))
+        if "command" in fields and not self.file.is_users and self._project != self._root:
+            fields["cwd"] = os.path.join(self._project, str(fields.get("cwd", "")))
         server = msgspec.convert(fields, SuppliedMcpSettings, strict=False)
-        self._add(Item("mcp", name, source.path, ignored=tuple(ignored)), server, [name, given])
+        self._add("mcp", name, server, [name, given], ignored)
 
 
 def _table(value: Any, name: str) -> Json:

@@ -56,6 +56,7 @@ NOUNS: dict[Kind, str] = {
     "hook": "hook",
     "mcp": "MCP server",
     "rule": "rule",
+    "variable": "variable",
 }
 STATE_MARKS: dict[State, Styled] = {
     "loaded": MARKS["ok"],

@@ -209,7 +209,7 @@ class _Run:
             if only_reads:  # Nobody approved it, so it must be the program that it seems.
                 launch.environment = reading_environment(launch.folder, launch.environment)
             elif not (self._arguments.unsandboxed and permissions.mode == "auto"):
-                launch.environment |= workspace.import_variables
+                launch.environment |= workspace.variables | workspace.import_variables
             if not only_reads or (not launch.sandboxed and redirects_into_a_file(command)):
                 await context.before_change()
             return Process(launch, on_output, workspace.watchdog)

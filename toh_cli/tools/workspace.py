@@ -50,6 +50,8 @@ _NON_INTERACTIVE = {
     "NO_COLOR": "1",
 }
 # One would send `cd` somewhere other than where it was judged to go; the other names the user's terminal.
+# These are only for a command that may run the project's code anyway, since the model writes that.
+_LOADS_CODE = r"PYTHON|NODE_(OPTIONS|PATH)|RUBY|PERL|JAVA_|RIPGREP_|LESS|\w*PATH$"
 _UNSET = frozenset({"CDPATH", "GPG_TTY"})
 
 _SITE_FOLDERS = "lib/python*/*-packages"
@@ -69,6 +71,7 @@ class Workspace:
         self._trees: dict[Path, FileTree] = {}
         self.temp = TempFolder(may_stay=keeps_jobs)  # The path policy holds the main agent's.
         self.told_withheld: set[str] = set()  # The variables and files that the model knows of.
+        self.variables: dict[str, str] = {}  # What the trusted settings set for commands and hooks.
         self._guarded_files: dict[Path, GuardedFiles] = {}
         self._sandbox: Sandbox | None = None
         self._cleanup = ExitStack()  # Closed once every command has ended.
@@ -128,6 +131,7 @@ class Workspace:
     def environment(self) -> dict[str, str]:
         """For a child: without toh's keys under any name, and with nothing that waits for a person."""
         inherited = {name: value for name, value in self.redactor.environment().items() if name not in _UNSET}
+        inherited |= {name: text for name, text in self.variables.items() if not re.match(_LOADS_CODE, name)}
         return inherited | _NON_INTERACTIVE | {"PWD": str(self.root)}
 
     def sandbox(self, permissions: Permissions) -> Sandbox:
