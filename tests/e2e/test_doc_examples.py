@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 import pytest
 from jsonschema import Draft202012Validator
+from msgspec.structs import astuple
 from support.chat import call, calls, delta, says, usage
 from support.program import COMMAND, installed, needs
 from support.server import Reply, refusal
@@ -90,7 +91,7 @@ def test_the_table_of_errors_matches_the_code():
         for status, code, reasons, retried in table(SCRIPTING, "Errors and exit statuses")
         for reason in names(reasons)
     }
-    assert documented == {reason: kind for reason, (kind, _) in REASONS.items()}
+    assert documented == {reason: astuple(kind) for reason, (kind, _) in REASONS.items()}
 
 
 @pytest.fixture
