@@ -124,7 +124,7 @@ def test_broken_settings_give_the_usual_error(configure, toml, named):
     assert LEAVE_SCREEN not in terminal.output
 
 
-def test_the_first_frame_needs_neither_the_agent_nor_the_highlighter():
-    heavy = {"httpx", "markdown_it", "pygments", "PIL", "toh_cli.agent.agent"}
-    code = "import sys, toh_cli.cli.launch, toh_cli.tui.run, toh_cli.tui.app; print(*sys.modules)"
+def test_the_first_frame_needs_neither_textual_nor_the_agent_nor_the_highlighter():
+    heavy = {"textual", "httpx", "markdown_it", "pygments", "PIL", "toh_cli.agent.agent"}
+    code = "import sys, toh_cli.cli.launch, toh_cli.tui.run; print(*sys.modules)"
     assert not heavy & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

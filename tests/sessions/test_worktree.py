@@ -122,12 +122,12 @@ def test_a_name_that_is_no_plain_branch_name_is_refused(workspace, name):
 
 async def test_the_chat_moves_there_with_its_mode_model_and_check(server, workspace):
     async with plain_chat(mode="auto") as chat:
-        chat.view.exit = lambda: None
         assert "cannot be named" in await say(chat, "/worktree no good")
         await say(chat, "/check make test")
         await say(chat, "/worktree fix")
-    options = chat.state.reopen_with
-    assert (options["worktree"], options["mode"], options["model"]) == ("fix", "auto", MODEL)
+    options, worktree = chat.next_start.options, chat.next_start.worktree
+    assert (options["cwd"], options["mode"], options["model"]) == (worktree.folder, "auto", MODEL)
+    assert (worktree.name, worktree.close(), worktree.path.exists()) == ("fix", "", False)
     assert options["check"] == "make test"
 
 

@@ -10,7 +10,9 @@ from support.chat_view import MODEL
 from support.waiting import until
 from toh_cli.config.settings import load_settings
 from toh_cli.sessions import store
+from toh_cli.tui import ChatStart
 from toh_cli.tui.app import ChatApp
+from toh_cli.tui.document import Document, session_blocks
 from toh_cli.tui.terminal import KeyReader
 
 
@@ -51,17 +53,15 @@ class Screen:
             raise AssertionError(f"{text!r} is not in\n{self.text()}") from None
 
     async def idle(self):
-        await until(lambda: not (len(self.app.state.tasks) or self.app.chat.agent.is_busy))
+        await until(lambda: not (len(self.app.chat.tasks) or self.app.chat.agent.is_busy))
         self.app.transcript.flush()
         await self.pilot.pause(0)
 
 
 @asynccontextmanager
-async def chat_screen(size=(80, 24), session=None, first=(), **options):
-    root = Path.cwd()
-    options = MODEL | options
-    app = ChatApp(options, session or store.new_session(root), load_settings().chat, first)
+async def chat_screen(size=(80, 24), session=None, first=(), typed=b"", **options):
+    start = ChatStart(MODEL | options, session or store.new_session(Path.cwd()), first)
+    app = ChatApp(start, load_settings().chat, Document(session_blocks(start.session)), typed, [])
     async with app.run_test(size=size) as pilot:
-        await until(lambda: app.chat or app.error)
         yield Screen(pilot)
     assert app.error is None

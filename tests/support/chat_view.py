@@ -1,16 +1,16 @@
 """A chat without a screen: a view that keeps text, and answers dialogs key by key."""
 
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
 from support.waiting import until
-from toh_cli.render.feed import Feed, blocks_of
-from toh_cli.render.notices import NoticeBlock, user_blocks
+from toh_cli.render.notices import Fold, NoticeBlock, user_blocks
 from toh_cli.render.rows import rows_of, text_of
 from toh_cli.sessions import store
+from toh_cli.tui import ChatStart
 from toh_cli.tui.dialogs import Question
-from toh_cli.tui.opening import open_chat
-from toh_cli.tui.state import ChatState
+from toh_cli.tui.document import Document
+from toh_cli.tui.opening import begin, create_chat
 
 MODEL = {"provider": "deepseek-official", "model": "deepseek-v4-pro"}
 
@@ -26,15 +26,15 @@ def text_of_dialog(dialog, width):
 
 class PlainTranscript:
     def __init__(self):
-        self.load([])
+        self.load(Document())
 
     def __str__(self):
-        update = self._feed.take()
-        self._blocks = [block for block in self._blocks if block not in update.removed] + update.committed
-        return text_in(rows_of([*self._blocks, *update.live], 200))
+        self._document.update()
+        blocks = [entry.block for entry in self._document.entries if not isinstance(entry.block, Fold)]
+        return text_in(rows_of(blocks, 200))
 
-    def load(self, messages):
-        self._feed, self._blocks = Feed(retry_key="Ctrl+R"), blocks_of(messages)
+    def load(self, document):
+        self._document, self._feed = document, document.feed
         self.show = self._feed.show
 
     def add_user(self, message):
@@ -95,24 +95,31 @@ class PlainView:
     def redraw(self):
         pass
 
+    def exit(self):
+        pass
+
 
 @asynccontextmanager
 async def plain_chat(session=None, first=(), stored=True, **options):
     """A chat in the working folder. Give `provider=None, model=None` to leave the model to the settings."""
-    root = Path.cwd()
-    state = ChatState(PlainView(), root, stored=stored)
-    options = MODEL | options
-    chat = open_chat(options, session or store.new_session(root, stored), state, first)
-    try:
+    start = ChatStart(MODEL | options, session or store.new_session(Path.cwd(), stored), first)
+    async with started_chat(start) as chat:
         yield chat
-    finally:
-        await state.aclose()
-        await chat.agent.aclose()
+
+
+@asynccontextmanager
+async def started_chat(start):
+    chat = create_chat(start, PlainView())
+    chat.show_branch()
+    await begin(chat)
+    chat.ready.set()
+    async with aclosing(chat):
+        yield chat
 
 
 async def settled(chat):
     """The transcript, once everything that was started has ended."""
-    await until(lambda: not (len(chat.state.tasks) or chat.agent.is_busy))
+    await until(lambda: not (len(chat.tasks) or chat.agent.is_busy))
     return str(chat.view.transcript)
 
 

@@ -30,7 +30,7 @@ async def test_a_prompt_is_answered_and_the_footer_learns_its_figures(server):
     server.play(says("Hello."))
     async with plain_chat() as chat:
         assert "› hi\n\n  Hello." in await say(chat, "hi")
-        footer = chat.state.status.footer
+        footer = chat.status.footer
     assert (footer.model, footer.thinking, footer.mode) == ("deepseek-v4-pro", "high", "ask")
     assert (footer.context_tokens, footer.cache_hit_rate) == (60, 0.6)
     assert footer.cost > 0
@@ -179,7 +179,7 @@ async def test_a_command_that_changes_the_session_waits_for_the_turn(server):
         await streaming(chat)
         chat.submit("/new")
         chat.submit("/mode auto")
-        await until(lambda: chat.state.status.footer.mode == "auto")
+        await until(lambda: chat.status.footer.mode == "auto")
         assert chat.agent.queued == [("/new", False)]
 
 
@@ -243,7 +243,7 @@ async def test_a_projects_settings_count_only_once_they_are_trusted(server, work
 async def test_what_is_sent_during_a_shell_command_keeps_its_order(server):
     async with plain_chat() as chat:
         chat.submit("!sleep 60")
-        await until(lambda: chat.state.status.activity)
+        await until(lambda: chat.status.activity)
         chat.submit("a prompt")
         chat.submit("/undo")
         await until(lambda: len(chat.agent.queued) == 2)
@@ -253,12 +253,12 @@ async def test_what_is_sent_during_a_shell_command_keeps_its_order(server):
 async def test_a_locked_history_delays_no_turn_and_is_saved_in_order_afterwards(server, workspace, home):
     server.play(says("Hello."))
     async with plain_chat() as chat:
-        chat.state.remember("one")
+        chat.remember("one")
         await settled(chat)
         [file] = (home / "history").glob("*.json")
         with locked(file):
             for draft in ("two", "three"):
-                chat.state.remember(draft)
+                chat.remember(draft)
             chat.submit("three")
             await until(lambda: "Hello." in str(chat.view.transcript))
             assert History(workspace).prompts == ["one"]

@@ -138,7 +138,7 @@ async def test_resume_finds_a_session_by_what_was_said_and_previews_it(server):
         assert "› striped?\n\n  It is a zebra." in await chat.view.question()
         await chat.view.press("enter")
         assert "It is a zebra." in await settled(chat)
-        assert chat.state.status.title == "striped?"
+        assert chat.status.title == "striped?"
 
 
 async def test_a_fork_leaves_the_original_as_it_was(server):
@@ -247,7 +247,7 @@ async def test_compact_passes_its_focus_on(server):
 async def test_enhance_only_rewrites_the_draft_and_loses_no_paste(server):
     server.play(says("Fix the parser, with a test."))
     async with plain_chat() as chat:
-        tag = chat.state.pastes.fold("line\n" * 50)
+        tag = chat.pastes.fold("line\n" * 50)
         await say(chat, f"/enhance fix it {tag}")
         assert (chat.view.draft, said(chat)) == (f"Fix the parser, with a test. {tag}", [])
 

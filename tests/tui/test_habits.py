@@ -6,15 +6,14 @@ import pytest
 from support.agent import turn
 from support.chat import call, calls, says
 from support.chat_screen import chat_screen
-from support.chat_view import MODEL, PlainView, plain_chat, say, settled
+from support.chat_view import MODEL, plain_chat, say, settled, started_chat
 
 from toh_cli.cli.flags import with_resume_value
 from toh_cli.cli.launch import launch
 from toh_cli.core.errors import TohError
 from toh_cli.sessions import store
+from toh_cli.tui import ChatStart
 from toh_cli.tui.external import print_farewell
-from toh_cli.tui.opening import open_chat
-from toh_cli.tui.state import ChatState
 
 
 async def test_quitting_prints_the_last_exchange_and_the_totals(server, capsys):
@@ -51,10 +50,8 @@ def test_resume_refuses_what_it_cannot_do(value, error):
 async def test_a_picked_session_opens_with_the_options_of_the_command_line(server):
     server.play(says("Earlier answer."))
     await turn("Earlier prompt")
-    state = ChatState(PlainView(), Path.cwd(), stored=True)
-    state.opens_with_picker = True
-    chat = open_chat(MODEL | {"model": "deepseek-flash"}, store.new_session(Path.cwd()), state)
-    async with chat.agent:
+    start = ChatStart(MODEL | {"model": "deepseek-flash"}, store.new_session(Path.cwd()), with_picker=True)
+    async with started_chat(start) as chat:
         assert "Earlier prompt" in await chat.view.question()
         await chat.view.press("enter")
         assert "Earlier answer." in await settled(chat)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import textual
-from support.chat_view import text_in
+from support.chat_view import plain_chat, text_in
 from support.program import KEY
 from textual import events
 
@@ -19,10 +19,9 @@ from toh_cli.tui.drafts import History, PasteStore
 from toh_cli.tui.editor import best_paths, word_to_complete
 from toh_cli.tui.external import copy_with_helper, edit_text
 from toh_cli.tui.pickers import Picker
-from toh_cli.tui.run import _PALETTE_NAMES, textual_defaults
-from toh_cli.tui.state import ChatState
-from toh_cli.tui.status import Activity, FooterInfo, Running, current_branch, footer_rows
-from toh_cli.tui.terminal import KeyReader, as_pressed
+from toh_cli.tui.run import _PALETTE_NAMES, as_pressed, plain_draft, textual_defaults
+from toh_cli.tui.status import Activity, FooterInfo, current_branch, footer_rows
+from toh_cli.tui.terminal import KeyReader
 
 IMAGE = Image("sha256:1", "image/png", 1, 1, 1, "shot[1].png")
 
@@ -78,6 +77,11 @@ def test_of_what_was_typed_ahead_one_line_is_sent_and_several_are_not():
     assert [as_pressed(keys) for keys in (b"hi\n\0", b"a\nb\n")] == [b"hi\r\x04", b"a\nb\n"]
 
 
+def test_the_first_frame_shows_only_what_it_is_sure_of():
+    typed = ["\x7fab\x7f世界\x7f".encode(), "a世".encode()[:-1], b"ab\x1b[Dc", b"sent\rnext"]
+    assert [*map(plain_draft, typed)] == ["a世", "a", "ab", "sent"]
+
+
 def test_a_paste_is_one_event_whatever_it_holds_and_wherever_it_is_split():
     text = "\x1b[31mred, for more than thirty-two\rcharacters \x1b\r 世界\r"
     data = b"a\x1b[200~" + text.encode() + b"\x1b[201~b"
@@ -109,7 +113,7 @@ def test_textual_has_the_private_names_that_the_chat_uses_and_needs_no_more_of_i
     for used in ("app._disable_tooltips:", "app._disable_notifications:", "app._handle_exception(error)"):
         assert used in source
     imported = ", ".join(re.findall(r"(?m)^from textual\.command import (.*)", source)).split(", ")
-    assert set(imported) == set(_PALETTE_NAMES)
+    assert set(imported) == set(_PALETTE_NAMES.split())
 
 
 def test_browsing_the_history_keeps_the_draft(workspace):
@@ -120,11 +124,10 @@ def test_browsing_the_history_keeps_the_draft(workspace):
     assert [history.step(-1, "two"), history.step(-1, "one"), history.step(-1, "")] == ["one", "draft", None]
 
 
-async def test_the_history_is_shared_by_runs_in_a_folder_and_holds_no_key(workspace, tmp_path):
-    state, other = ChatState(None, workspace, stored=True), History(workspace)
-    state.redactor.add(KEY)
-    state.remember(f"my key is {KEY}")
-    await state.aclose()
+async def test_the_history_is_shared_by_runs_in_a_folder_and_holds_no_key(server, workspace, tmp_path):
+    other = History(workspace)
+    async with plain_chat() as chat:
+        chat.remember(f"my key is {KEY}")
     for prompt in ("sk-" + "a1" * 20, "/login deepseek hunter2", "/quit", "a prompt"):
         other.add(prompt)
     other.save()
@@ -211,11 +214,11 @@ def test_the_footer_drops_the_least_useful_stats_first(home):
         "speed": 85.0,
     }
     info = FooterInfo(folder=home.parent / "user/calc", branch="main", model="flash", mode="ask", **figures)
-    assert text_in(footer_rows(info, 58, Running())).split("\n") == [
+    assert text_in(footer_rows(info, 58)).split("\n") == [
         "  ~/calc (main)                                      flash",
         "  context 12.3k/128k (9%) · $0.012 · 94% cached   ask mode",
     ]
-    assert text_in(footer_rows(info, 140, Running())).endswith("94% cached · 85 tok/s · flash · ask mode")
+    assert text_in(footer_rows(info, 140)).endswith("94% cached · 85 tok/s · flash · ask mode")
 
 
 def test_the_branch_is_read_through_a_worktrees_pointer(workspace):

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 from support.chat import call, calls, delta, results, says
 from support.chat_screen import chat_screen
-from support.chat_view import plain_chat, say, settled
+from support.chat_view import plain_chat, say, settled, started_chat
 from support.server import Reply
 from support.waiting import until
 
@@ -122,11 +122,11 @@ async def test_planning_goes_on_in_a_worktree(server, workspace):
     run_git(workspace, "init", "-q")
     run_git(workspace, *identity, "commit", "-qm", "start", "--allow-empty")
     async with plain_chat() as chat:
-        chat.view.exit = lambda: None
         await say(chat, "/plan")
         await say(chat, "/worktree fix")
-    async with chat_screen(first=chat.state.reopen_prompt, mode=chat.state.reopen_with["mode"]) as screen:
-        await screen.shows("plan mode")
+    async with started_chat(chat.next_start) as moved:
+        assert (moved.agent.mode, moved.root.name) == ("plan", "fix")
+    chat.next_start.worktree.close()
 
 
 async def test_planning_with_attempts_on_says_how_to_turn_them_off(server):

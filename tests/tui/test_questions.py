@@ -177,7 +177,7 @@ async def test_a_sentence_is_no_answer_to_a_yes_or_no_question(server):
     async with chat_screen() as screen:
         server.play(says("Done."))
         request = ApprovalRequest("c1", "deploy", "question", "To production?")
-        asking = screen.app.state.tasks.start(ask_approval(screen.app.chat, request))
+        asking = screen.app.chat.tasks.start(ask_approval(screen.app.chat, request))
         await screen.shows("❯ n  No")
         await screen.type("use tabs\r")
         await assert_unanswered(screen)
@@ -191,7 +191,7 @@ async def test_an_approval_can_switch_to_auto(server, workspace):
         chat.submit("go")
         await chat.view.answer("auto")
         await settled(chat)
-        assert chat.state.status.footer.mode == "auto"
+        assert chat.status.footer.mode == "auto"
     assert (workspace / "b").exists()
 
 

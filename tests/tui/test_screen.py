@@ -152,6 +152,29 @@ async def test_keys_apply_in_order_and_only_enter_sends(server):
     assert last_prompt(server) == "one\ntwo\n世界 a\nb\nc\nend"
 
 
+async def test_what_was_typed_at_the_first_frame_acts_as_if_typed_now(server):
+    server.play(says("Fine."))
+    typed = "/mode auto\rac\x1b[Db\x05\x1b[200~ d\re\x1b[201~\rnext 世界".encode()
+    async with chat_screen(typed=typed) as screen:
+        await screen.shows("Fine.")
+        assert (screen.app.draft, screen.app.chat.agent.mode) == ("next 世界", "auto")
+    assert last_prompt(server) == "abc d\ne"
+
+
+async def test_a_prompt_typed_at_the_first_frame_goes_into_no_dialog_of_the_start(server, monkeypatch):
+    monkeypatch.delenv("DEEPSEEK_API_KEY")
+    async with chat_screen(typed=b"fix it\rand", provider=None, model=None) as screen:
+        await screen.shows("Your prompt is sent once")
+        assert (screen.app.draft, screen.app.chat.agent.queued) == ("and", [("fix it", False)])
+
+
+async def test_ctrl_c_at_the_first_frame_takes_back_the_first_prompt(server):
+    async with chat_screen(first=[Text("go")], typed=b"\x03") as screen:
+        await screen.shows("ask mode")
+        await screen.idle()
+        assert (screen.app.draft, server.posts) == ("go", [])
+
+
 async def test_a_long_paste_is_a_tag_that_one_backspace_removes(server):
     server.play(says("Fine."))
     async with chat_screen() as screen:
@@ -235,14 +258,14 @@ async def test_outside_text_is_literal_in_every_part_of_the_screen(server, works
         await screen.shows("$ touch [/tmp] x[b \\x1b[2J")
         await screen.type("n\r")
         await screen.shows("answered 400: [/tmp] x[b")
-        app.state.tasks.start(app.open(TextPrompt(HOSTILE, [HOSTILE], placeholder=HOSTILE)))
+        app.chat.tasks.start(app.open(TextPrompt(HOSTILE, [HOSTILE], placeholder=HOSTILE)))
         await screen.shows("› [/tmp] x[b")
         assert not {"\x1b", "\x9b", "\u202e"} & set(screen.text())
 
 
 async def test_a_secret_is_masked_and_cannot_be_undone_into_the_draft(server):
     async with chat_screen() as screen:
-        asking = screen.app.state.tasks.start(screen.app.open(TextPrompt("Key", secret=True)))
+        asking = screen.app.chat.tasks.start(screen.app.open(TextPrompt("Key", secret=True)))
         await screen.shows("─ Key ─")
         await screen.paste(" hunter2\n")
         await screen.shows("› •••••••")

@@ -15,7 +15,9 @@ from toh_cli.core.events import ReasoningDelta, Retrying, StepStarted, TextDelta
 from toh_cli.core.messages import USER_CALL_PREFIX, Reasoning, ToolCall, ToolResult, UserMessage
 from toh_cli.images.store import store_image
 from toh_cli.render.calls import ToolCallBlock
+from toh_cli.render.feed import blocks_of
 from toh_cli.render.notices import is_foldable
+from toh_cli.tui.document import Document
 from toh_cli.tui.transcript import Transcript
 
 SENTENCE = "The quick brown fox jumps over the lazy dog and 缓存 runs far away."
@@ -23,7 +25,7 @@ SENTENCE = "The quick brown fox jumps over the lazy dog and 缓存 runs far away
 
 class Host(App):
     def compose(self):
-        self.view = Transcript()
+        self.view = Transcript(Document())
         yield self.view
 
     def strips(self):
@@ -51,7 +53,7 @@ class Host(App):
 async def opened(messages=(), size=(40, 10)):
     host = Host()
     async with host.run_test(size=size) as host.pilot:
-        host.view.load(messages)
+        host.view.load(Document(blocks_of(messages)))
         yield host
 
 
@@ -205,7 +207,7 @@ async def test_notes_pictures_and_clearing():
         assert host.lines()[4].startswith("  [/tmp] x[b")
         assert "\x1b" not in "".join(host.lines())
         host.show(TextDelta("pending"))
-        host.view.load([])
+        host.view.load(Document())
         host.show(TurnResult(seconds=2))
         assert list(filter(None, host.lines())) == ["─ 2s"]
 

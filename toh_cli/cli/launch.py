@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from msgspec import Struct
 
@@ -21,6 +21,9 @@ from toh_cli.core.text import plural, well_formed
 from toh_cli.images import MAX_SOURCE_BYTES
 from toh_cli.sessions.session import Session
 from toh_cli.sessions.store import list_sessions, session_for
+
+if TYPE_CHECKING:
+    from toh_cli.sessions.worktree import Worktree
 
 _ONE_SHOT_FLAGS = ("print", "json", "jsonl", "schema", "record", "replay")
 _EXCLUSIVE_FLAGS = (
@@ -57,21 +60,17 @@ class _Worktrees(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
+        self.current: Worktree | None = None
         if worktrees_dir().is_dir():
             from toh_cli.sessions.worktree import remove_abandoned_worktrees
 
             remove_abandoned_worktrees()
 
-    def enter(self, options: Options, name: str | None) -> None:
-        """Point `options` at the worktree of that name or, without one, at the folder that toh began in."""
-        from toh_cli.sessions.worktree import Worktree
-
-        options["cwd"] = working_folder()
-        if name is not None:
-            worktree = Worktree.open(working_folder(), name)
-            options["cwd"] = worktree.folder
+    def hold(self, worktree: "Worktree | None", options: Options) -> None:
+        if worktree:
             is_in_use = bool(options.get("keep_jobs"))
             self.callback(lambda: say(advice) if (advice := worktree.close(keep=is_in_use)) else None)
+            self.current = worktree
 
 
 def read_piped_input() -> bytes:
@@ -124,9 +123,12 @@ def launch(given: Mapping[str, Any]) -> int:
     with _Worktrees() as worktrees:
         values = {name: value for name, value in given.items() if value is not None}
         if (name := options.get("worktree")) is not None:
+            from toh_cli.sessions.worktree import Worktree
+
             values["attach"] = [os.path.abspath(file) for file in values.get("attach", ())]
             options["add_dir"] = [Path(each).expanduser().absolute() for each in options.get("add_dir") or ()]
-            worktrees.enter(options, name)
+            worktrees.hold(worktree := Worktree.open(working_folder(), name), options)
+            options["cwd"] = worktree.folder
         return _run(values, options, worktrees)
 
 
@@ -170,6 +172,7 @@ def _open_chat(
 ) -> None:
     import asyncio
 
+    from toh_cli.tui import ChatStart
     from toh_cli.tui.run import run_chat
 
     root = working_folder(options.get("cwd"))
@@ -179,10 +182,8 @@ def _open_chat(
             os.dup2(os.open("/dev/tty", os.O_RDWR), 0)
         except OSError as error:
             raise TohError("USAGE", "The chat needs a terminal.", 'Give a prompt: toh "..."') from error
-    session, moved, parts = run_chat(options, session, parts, with_picker=with_picker)
-    while moved is not None:  # The same conversation goes on in another checkout.
-        worktrees.enter(options := moved, options.get("worktree"))
-        session, moved, parts = run_chat(options, session, parts)
-    if session.is_stored:
-        where = f"--worktree {name} " if (name := options.get("worktree")) else ""
-        say(f"Resume this session with: toh {where}-r {session.id}")
+    options["worktree"] = None  # It is open already, so the agent need not open it.
+    start = ChatStart(options, session, parts, with_picker, worktree=worktrees.current)
+    while moved := run_chat(start):
+        worktrees.hold(moved.worktree, options)
+        start = moved

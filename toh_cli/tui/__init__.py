@@ -1,1 +1,43 @@
-"""The Textual chat view."""
+"""The Textual chat. `run.run_chat` opens it, from what is defined here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from toh_cli.core.errors import TohError
+from toh_cli.core.messages import UserPart
+from toh_cli.core.options import Options
+from toh_cli.sessions.session import Session
+
+if TYPE_CHECKING:
+    from toh_cli.sessions.worktree import Worktree
+
+THEME_NAMES = (
+    "auto",
+    "dark",
+    "light",
+    "catppuccin-mocha",
+    "catppuccin-latte",
+    "dracula",
+    "gruvbox",
+    "nord",
+    "tokyo-night",
+)
+
+
+class ChatStart(Struct, frozen=True):
+    options: Options
+    session: Session
+    prompt: Sequence[UserPart] = ()
+    with_picker: bool = False  # Of a session to resume.
+    is_planning: bool = False
+    worktree: Worktree | None = None  # The open one that `options["cwd"]` is in.
+
+
+def check_theme(name: str) -> None:
+    if name not in THEME_NAMES:
+        hint = f"The themes are {', '.join(THEME_NAMES)}."
+        raise TohError("CONFIG", f"There is no chat theme {name!r}.", hint)

@@ -5,38 +5,40 @@ from __future__ import annotations
 import asyncio
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from toh_cli.agent.agent import Agent
-from toh_cli.core import events
 from toh_cli.core.commands import AS_PROMPT, COMMAND_LINE
-from toh_cli.core.errors import Hint, TohError, login_command
-from toh_cli.core.events import TurnResult
+from toh_cli.core.errors import Hint, TohError, explain_and_log, login_command
+from toh_cli.core.events import AttemptResult, Event, TurnResult
 from toh_cli.core.messages import Image, Text, UserMessage, UserPart
 from toh_cli.core.project import SHARED_FOLDER
 from toh_cli.core.text import one_line, one_typo_apart
 from toh_cli.providers.auth import needs_key
 from toh_cli.providers.provider import find_provider
-from toh_cli.render.notices import NoticeBlock
+from toh_cli.render.notices import ErrorBlock, NoticeBlock
 from toh_cli.render.rows import Block
 from toh_cli.sessions import store
 from toh_cli.sessions.session import TITLE_WIDTH, Session
 from toh_cli.tools.attachments import attach_files
-from toh_cli.tui.dialogs import Waiting
-from toh_cli.tui.state import ChatState
-from toh_cli.tui.status import Activity, FooterInfo, Running, current_branch
+from toh_cli.tui import ChatStart
+from toh_cli.tui.dialogs import Body, Dialog, Menu, MenuItem, Waiting
+from toh_cli.tui.document import Document, session_blocks
+from toh_cli.tui.drafts import History, PasteStore
+from toh_cli.tui.status import Activity, Status
+
+if TYPE_CHECKING:
+    from toh_cli.tui.transcript import Transcript
 
 T = TypeVar("T")
 
 _FIXED_BY_SETUP = ("NO_MODEL", "MISSING_CREDENTIAL", "PROVIDER_NOT_FOUND", "PROVIDER_DISABLED")
 _UNSEEN_WAIT = 0.2  # Seconds before a spinner shows.
-_MIN_TIMED_STEP = 0.05  # Seconds. A reply that arrives at once has no speed to speak of.
 _TITLE_INSTRUCTION = (
     "Write a title of at most six words for a conversation that begins with the message below, in that "
     "message's language. Do not answer the message. Reply with the title alone."
@@ -44,14 +46,70 @@ _TITLE_INSTRUCTION = (
 _MAX_TITLE_PROMPT_LENGTH, _MAX_TITLE_TOKENS = 2000, 60
 
 
-class SlashCommand(Struct, frozen=True):
-    """A slash command."""
+class View(Protocol):
+    """What the chat and its commands need of the screen."""
 
+    draft: str
+    theme_name: str
+    captures_mouse: bool
+
+    @property
+    def transcript(self) -> Transcript: ...
+
+    async def open(self, dialog: Dialog[T]) -> T | None:
+        """Show a dialog in the editor's place, after any that is open, until it is closed."""
+
+    async def typing_pause(self) -> None:
+        """Wait while the user is in the middle of typing, so as not to interrupt with a question."""
+
+    def ring(self, message: str) -> None:
+        """Ring the bell and show a desktop notification, if the user is in another window."""
+
+    def redraw(self) -> None:
+        """The status has changed."""
+
+    def copy(self, text: str) -> None:
+        """Put text on the clipboard, and say how that went."""
+
+    def suspended(self) -> AbstractContextManager[None]:
+        """Leave the terminal to another program. A running turn continues meanwhile."""
+
+    def exit(self) -> None: ...
+
+
+class Tasks:
+    """A task that fails is reported, and the chat continues."""
+
+    def __init__(self, report: Callable[[Exception], None]) -> None:
+        self._report = report
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    async def aclose(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and isinstance(error := task.exception(), Exception):
+            self._report(error)
+
+
+class SlashCommand(Struct, frozen=True):
     name: str
     summary: str
     run: Callable[[Chat, str], Awaitable[None]]  # With what follows the name. It may raise a TohError.
-    aliases: tuple[str, ...] = ()
     argument: str = ""  # As help shows it: "[title]".
+    aliases: tuple[str, ...] = ()
     between_turns: bool = False  # Whether it waits for the running turn to end.
     is_replaceable: bool = False  # Whether a command file of its name is used instead.
 
@@ -76,7 +134,7 @@ class CommandTable:
             aliases = tuple(alias for alias in custom.aliases if not self.is_reserved(alias))
             run = partial(_run_custom, name)
             yield SlashCommand(
-                name, custom.description, run, aliases, custom.argument_hint, between_turns=True
+                name, custom.description, run, custom.argument_hint, aliases, between_turns=True
             )
 
     def is_reserved(self, name: str) -> bool:
@@ -122,24 +180,38 @@ async def _run_custom(name: str, chat: Chat, arguments: str) -> None:
 class Chat:
     """Prompts, shell commands and the commands marked `between_turns` wait in the agent's queue."""
 
-    def __init__(self, agent: Agent, state: ChatState, commands: Sequence[SlashCommand]) -> None:
-        self.agent = agent
-        self.state = state
-        self.view = state.view
+    def __init__(self, agent: Agent, view: View, start: ChatStart, commands: Sequence[SlashCommand]) -> None:
+        self.agent, self.view, self.start = agent, view, start
+        self.root = agent.cwd
+        self.is_stored = start.session.log is not None  # Whether conversations and prompts go to disk.
         self.commands = CommandTable(commands, agent)
-        self.title = Title(agent, state)
+        self.status = Status(agent)
+        self.title = Title(self)
+        self.pastes = PasteStore()
+        self.history = History(self.root, stored=self.is_stored)
+        self.tasks = Tasks(self.report)
+        self.ready = asyncio.Event()  # Set by the view once it has taken what was typed ahead.
+        self.resources: list[str] = []  # Those of the MCP servers, as SERVER:URI.
         self.retry_command = ""  # The command that retries the work that has just failed.
-        self.last_attempts: Sequence[events.AttemptResult] = ()
-        self._status = state.status
+        self.last_attempts: Sequence[AttemptResult] = ()
+        self.next_start: ChatStart | None = None  # Set to open the chat again, elsewhere, once it has closed.
         self._is_turn_running = False  # Unlike a shell command or a compaction, a turn can be steered.
         self._steering_order = asyncio.Lock()
         self._unsent = ""  # The prompt that went back to the editor because it never joined the conversation.
-        self._speed: float | None = None
-        self._shared_folder = False  # When that was last looked at.
+        self._shares_folder = False  # When that was last looked at.
         self._outcome = ""  # Of the queued work, for a notification.
-        state.redactor, self._status.queued = agent.redactor, lambda: agent.queued
-        self._status.running = partial(_running, agent)
         agent.subscribe(self._show)
+
+    async def aclose(self) -> None:
+        """Whatever is still unsent goes to the history."""
+        for draft in (*self.agent.clear_queue(), self.history.leave(), self.view.draft):
+            self.remember(draft)
+        await self.tasks.aclose()
+        with suppress(TohError, OSError):  # There is no screen left to say it on.
+            await asyncio.to_thread(self.history.save)
+        await self.agent.aclose()
+
+    # Drafts
 
     def submit(self, draft: str, *, follow_up: bool = False) -> None:
         """Send a prompt, or run a `/` or `!` command: now, at the turn's next step, or after the turn."""
@@ -148,11 +220,11 @@ class Chat:
             if call[0].between_turns:
                 self.enqueue(work, draft)
             else:
-                self.state.tasks.start(self._report_errors(draft, work))
+                self.tasks.start(self._report_errors(draft, work))
         elif draft.startswith("!"):
             self.enqueue(partial(self._run_shell, draft[1:]), draft)
         elif self._is_turn_running and not follow_up:
-            self.state.tasks.start(self._report_errors(draft, partial(self._steer, draft)))
+            self.tasks.start(self._report_errors(draft, partial(self._steer, draft)))
         else:
             self.enqueue(partial(self.send, draft), draft)
 
@@ -169,14 +241,33 @@ class Chat:
             self.view.redraw()
 
     def interrupt(self) -> bool:
-        """Stop what is running, and return the queue to the editor. False if nothing is running."""
-        if is_running := self.agent.cancel():
+        """Stop what is running, and return the queue to the editor. False if there is neither."""
+        if has_stopped := self.agent.cancel() or bool(self.agent.queued):
             self.restore_queue()
-        return is_running
+        return has_stopped
 
     def restore_queue(self, *first: str) -> None:
-        self.state.restore_drafts(*first, *self.agent.clear_queue())
+        self.restore_drafts(*first, *self.agent.clear_queue())
         self.view.redraw()
+
+    def restore_drafts(self, *drafts: str) -> None:
+        """Return drafts to the editor, ahead of whatever has been typed since."""
+        if any(drafts):
+            self.view.draft = "\n\n".join(filter(None, (*drafts, self.view.draft)))
+
+    def remember(self, draft: str) -> None:
+        """Put a draft in the history. A slow or full disk must not keep it from being sent."""
+
+        async def save() -> None:
+            try:
+                await asyncio.to_thread(self.history.save)
+            except (TohError, OSError) as error:
+                self.flash(f"The prompt history was not saved. {error}")
+
+        if self.history.add(self.agent.redactor.redact(self.pastes.unfold(draft))):
+            self.tasks.start(save())
+
+    # Turns and sessions
 
     async def send(self, draft: str) -> None:
         """Run a turn. A command that calls this must be marked `between_turns`."""
@@ -190,7 +281,7 @@ class Chat:
 
     async def retry(self) -> None:
         if not (self._unsent or self.agent.session.context):
-            self.state.flash("There is nothing to retry")
+            self.flash("There is nothing to retry")
             return
         if self._unsent and self.view.draft == self._unsent:
             self.view.draft = ""
@@ -218,6 +309,54 @@ class Chat:
         self.retry_command = retry_command if result.error and result.error.reason != "ABORTED" else ""
         return result
 
+    def start_servers(self) -> None:
+        """Start the MCP servers in the background, and learn their prompts and resources for completion."""
+
+        async def start() -> None:
+            servers = await self.agent.mcp_servers(self.view.transcript.show, retry=False)
+            self.resources = [f"{server.name}:{uri}" for server in servers for uri in server.resources]
+
+        self.tasks.start(start())
+
+    def switch_to(self, session: Session, *, as_at_start: bool = False) -> None:
+        self.agent.switch_session(session, as_at_start=as_at_start)
+        self.title = Title(self)
+        self.show_branch()
+
+    def show_branch(self) -> None:
+        """The conversation has become another, in which there is nothing to retry."""
+        self.retry_command, self._unsent, self.status.footer.speed = "", "", None
+        self.view.transcript.load(Document(session_blocks(self.agent.session)))
+
+    # Telling and asking the user
+
+    def note(self, note: Block | str) -> None:
+        """Add something to the transcript, and bring it into view."""
+        self.view.transcript.add_note(note)
+        self.view.transcript.follow()
+
+    def report(self, error: Exception) -> None:
+        self.view.transcript.add_note(ErrorBlock(explain_and_log(error, self.agent.redactor)))
+
+    def flash(self, message: str) -> None:
+        self.status.flash(message)
+        self.view.redraw()
+
+    def refresh(self) -> None:
+        self.status.refresh()
+        self.view.redraw()
+
+    def mention_other_toh(self) -> None:
+        """Once, until the chat has had the folder to itself again."""
+        was_shared, self._shares_folder = self._shares_folder, self.agent.shares_folder()
+        if self._shares_folder and not was_shared:
+            self.note(NoticeBlock(SHARED_FOLDER, "!"))
+
+    async def confirm(self, title: str, body: Body, yes: str, no: str = "No") -> bool:
+        """Enter alone says no."""
+        choices = [MenuItem("y", yes, True), MenuItem("n", no, False)]
+        return await self.view.open(Menu(title, body, choices, default=1)) or False
+
     async def wait(self, label: str, work: Awaitable[T]) -> T | None:
         """Await `work` behind a spinner. Esc cancels it, and gives None."""
         dialog, task = Waiting(label), asyncio.ensure_future(work)
@@ -228,59 +367,19 @@ class Chat:
         finally:
             task.cancel()
 
-    def note(self, note: Block | str) -> None:
-        """Add something to the transcript, and bring it into view."""
-        self.view.transcript.add_note(note)
-        self.view.transcript.follow()
-
-    def mention_other_toh(self) -> None:
-        """Once, until the chat has had the folder to itself again."""
-        was_shared, self._shared_folder = self._shared_folder, self.agent.shares_folder()
-        if self._shared_folder and not was_shared:
-            self.note(NoticeBlock(SHARED_FOLDER, "!"))
-
-    def refresh(self) -> None:
-        """Bring the footer up to date. It is done after every step and command."""
-        self._status.footer = _footer_info(self.agent, self._speed)
-        self.view.redraw()
-
-    def start_servers(self) -> None:
-        """Start the MCP servers in the background, and learn their prompts and resources for completion."""
-
-        async def start() -> None:
-            servers = await self.agent.mcp_servers(self.view.transcript.show, retry=False)
-            self.state.resources = [f"{server.name}:{uri}" for server in servers for uri in server.resources]
-
-        self.state.tasks.start(start())
-
-    def switch_to(self, session: Session, *, as_at_start: bool = False) -> None:
-        self.agent.switch_session(session, as_at_start=as_at_start)
-        self.title = Title(self.agent, self.state)
-        self.show_branch()
-
-    def show_branch(self) -> None:
-        """The conversation has become another, in which there is nothing to retry."""
-        self.retry_command, self._unsent, self._speed = "", "", None
-        self.state.show_session(self.agent.session)
-
-    def _show(self, event: events.Event) -> None:
+    def _show(self, event: Event) -> None:
         self.view.transcript.show(event)
-        if activity := self._status.activity:
-            activity.update(event)
-        if type(event) is events.StepFinished:
-            self._speed = event.output / event.seconds if event.seconds > _MIN_TIMED_STEP else None
-            self.refresh()
-        elif self._status.footer.mode != self.agent.mode:  # An approval has switched it.
-            self.refresh()
+        if self.status.update(event):
+            self.view.redraw()
 
     @contextmanager
     def _show_activity(self) -> Iterator[None]:
-        self._status.activity = Activity()
+        self.status.activity = Activity()
         self.view.redraw()
         try:
             yield
         finally:
-            self._status.activity = None
+            self.status.activity = None
 
     async def _report_errors(
         self, draft: str, work: Callable[[], Awaitable[None]], *, is_queued: bool = False
@@ -289,20 +388,20 @@ class Chat:
         try:
             await work()
         except Exception as error:
-            self.state.report(error)
+            self.report(error)
             self._outcome = f"Failed: {draft}" if is_queued else self._outcome
             self.view.transcript.follow()
             if is_queued:
                 self.restore_queue()
             is_bare_command = draft.startswith("/") and self.commands.get(draft[1:].strip())
-            self.state.restore_drafts("" if is_bare_command else draft)
+            self.restore_drafts("" if is_bare_command else draft)
         self.refresh()
 
     async def _parts(self, draft: str) -> list[UserPart]:
         """An `@` in a long paste, such as a log, names no file."""
-        text = self.state.pastes.unfold(draft)
-        mentioned = await attach_files(draft, self.state.root, deny=self.agent.options.get("deny") or ())
-        files = [*self.state.pastes.attached_to(text), *mentioned, *await self._resources(draft)]
+        text = self.pastes.unfold(draft)
+        mentioned = await attach_files(draft, self.root, deny=self.agent.options.get("deny") or ())
+        files = [*self.pastes.attached_to(text), *mentioned, *await self._resources(draft)]
         unique = {part.id if isinstance(part, Image) else part: part for part in files}
         return [Text(text), *unique.values()]
 
@@ -323,7 +422,7 @@ class Chat:
     async def _run_shell(self, command: str) -> None:
         self.view.transcript.follow()
         with self._show_activity():
-            await self.agent.run_command(self.state.pastes.unfold(command).strip())
+            await self.agent.run_command(self.pastes.unfold(command).strip())
 
     async def _steer(self, draft: str) -> None:
         async with self._steering_order:
@@ -339,32 +438,32 @@ class Chat:
         finally:
             self._is_turn_running = False
         self._unsent = draft if result.error and self.agent.session.context[-1:] == last_before else ""
-        self.state.restore_drafts(self._unsent)
+        self.restore_drafts(self._unsent)
         self.start_servers()  # What they offer may have changed.
         await self.title.after_turn(succeeded=result.ok)
 
 
 class Title:
-    """The title of the agent's current session: the user's, or one that the model writes after a turn."""
+    """The title of the current session: the user's, or one that the model writes after a turn."""
 
-    def __init__(self, agent: Agent, state: ChatState) -> None:
-        self._agent, self._session, self._state = agent, agent.session, state
-        self._should_generate = self._session.log is not None and not self._session.is_stored
+    def __init__(self, chat: Chat) -> None:
+        self._chat, self._session = chat, chat.agent.session
+        self._should_generate = chat.is_stored and not self._session.is_stored
         self._unsaved = ""  # A session can be named before there is anything of it on disk.
         self._saving = asyncio.Lock()
-        state.status.title = store.find_session(self._session.id).title if self._session.is_stored else ""
+        chat.status.title = store.find_session(self._session.id).title if self._session.is_stored else ""
 
     async def set(self, title: str) -> None:
-        self._state.status.title = title = one_line(self._agent.redactor.redact(title), TITLE_WIDTH)
+        self._chat.status.title = title = one_line(self._chat.agent.redactor.redact(title), TITLE_WIDTH)
         self._should_generate = False
-        self._state.view.redraw()
+        self._chat.view.redraw()
         await self._save(title)
 
     async def after_turn(self, succeeded: bool) -> None:
         await self._save()
-        if succeeded and self._should_generate and self._agent.settings.chat.titles:
+        if succeeded and self._should_generate and self._chat.agent.settings.chat.titles:
             self._should_generate = False
-            self._state.tasks.start(self._generate())
+            self._chat.tasks.start(self._generate())
 
     async def _save(self, title: str = "") -> None:
         async with self._saving:
@@ -377,9 +476,11 @@ class Title:
         prompts = (message.text for message in self._session.context if isinstance(message, UserMessage))
         prompt = next(filter(None, prompts), "")[:_MAX_TITLE_PROMPT_LENGTH]
         with suppress(TohError):  # The start of the prompt, which the log keeps, is a fair title too.
-            reply = await self._agent.generate_text(_TITLE_INSTRUCTION, prompt, max_tokens=_MAX_TITLE_TOKENS)
+            reply = await self._chat.agent.generate_text(
+                _TITLE_INSTRUCTION, prompt, max_tokens=_MAX_TITLE_TOKENS
+            )
             title = reply.partition("\n")[0].strip("\"'“”#*. ")
-            if title and self._session is self._agent.session and not self._state.status.title:
+            if title and self._session is self._chat.agent.session and not self._chat.status.title:
                 await self.set(title)
 
 
@@ -393,34 +494,3 @@ def preflight_error(agent: Agent) -> TohError | None:
     except TohError as error:
         return error
     return None
-
-
-def _running(agent: Agent) -> Running:
-    jobs = sum(job.is_running for job in agent.jobs())
-    return Running(jobs, len(agent.subagents()), agent.can_move_to_background)
-
-
-def _footer_info(agent: Agent, speed: float | None) -> FooterInfo:
-    usage = agent.session.usage
-    info = FooterInfo(
-        folder=agent.cwd,
-        branch=current_branch(agent.cwd),
-        model="",
-        mode=agent.mode,
-        cache_hit_rate=usage.cache_hit_rate if usage.prompt else None,
-        cost=agent.session.cost,
-        speed=speed,
-    )
-    try:
-        route, thinking, context = agent.route, agent.thinking, agent.context_tokens()
-    except TohError:  # The next turn says what is wrong.
-        return info
-    return replace(
-        info,
-        model=route.model.id,
-        thinking="" if thinking == "omit" else thinking,
-        context_tokens=context,
-        context_window=route.model.context_window,
-        window_is_guess=route.model.window_is_guess,
-        cost_is_estimate=route.price_is_stale,
-    )

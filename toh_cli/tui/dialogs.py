@@ -256,11 +256,6 @@ class Pager(Dialog[None]):
         return Layout(self._body.draw(width, height))
 
 
-def confirmation(title: str, body: Body, yes: str, no: str = "No") -> Menu[bool]:
-    """A question to which Enter alone says no."""
-    return Menu(title, body, [MenuItem("y", yes, True), MenuItem("n", no, False)], default=1)
-
-
 def fuzzy_matcher(letters: str) -> Callable[[str], object]:
     """A test of whether a text contains `letters` in order, which takes one pass over the text."""
     return re.compile("".join(f"[^{letter}]*+{letter}" for letter in map(re.escape, letters))).match

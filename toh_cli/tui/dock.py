@@ -13,11 +13,11 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from toh_cli.render.rows import ACCENT, MUTED, STRONG, WARNING, Row, clipped
+from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Dialog, Layout, Question
-from toh_cli.tui.drawing import BLANK, filled, hint_rows, line, phrase, rule
+from toh_cli.tui.drawing import BLANK, IDLE_PROMPT, PROMPT_MARK, filled, hint_rows, line, phrase, rule
 from toh_cli.tui.editor import Autocomplete, Editor
-from toh_cli.tui.state import ChatState
-from toh_cli.tui.status import FRAME_SECONDS, footer_rows
+from toh_cli.tui.status import FRAME_SECONDS
 from toh_cli.tui.transcript import Transcript
 
 T = TypeVar("T")
@@ -27,7 +27,6 @@ _JOB_POLL_SECONDS = 1.0  # A job can end while nothing else happens.
 _MIN_TRANSCRIPT_ROWS = 2  # What the tallest dialog leaves of it.
 _MAX_SUGGESTION_ROWS = 8
 _MAX_DRAFT_ROWS = 3  # Under a question. The style sheet says so too.
-_IDLE_PROMPT = "Ask, or describe a change"
 _BUSY_PROMPT = "Enter steers this turn · Alt+Enter queues a follow-up"
 
 
@@ -58,12 +57,12 @@ class Pane(Widget):
 class Dock(VerticalGroup):
     ALLOW_SELECT = False
 
-    def __init__(self, state: ChatState) -> None:
+    def __init__(self, chat: Chat) -> None:
         super().__init__()
         self.editor = Editor()
         self._dialogs: list[Dialog[Any]] = []  # The last is in view.
-        self.autocomplete = Autocomplete(self.editor, state)
-        self._status, self._transcript = state.status, state.view.transcript
+        self.autocomplete = Autocomplete(self.editor, chat)
+        self._status, self._transcript = chat.status, chat.view.transcript
         panes = (Pane(self._transcript, id=id) for id in ("above", "mark", "below"))
         self._above, self._mark, self._below = panes
         self._input = HorizontalGroup(self._mark, self.editor)
@@ -174,7 +173,7 @@ class Dock(VerticalGroup):
         self._show_input(dialog)
         if status.flashed or (dialog.is_animated if dialog else status.activity):
             self._next_frame = asyncio.get_running_loop().call_later(FRAME_SECONDS, self.redraw)
-        elif status.running().jobs:
+        elif status.footer.jobs:
             self._next_frame = asyncio.get_running_loop().call_later(_JOB_POLL_SECONDS, self.redraw)
 
     def _top_row(self, width: int) -> Row:
@@ -196,13 +195,13 @@ class Dock(VerticalGroup):
             self._next_frame.cancel()
 
     def _show_input(self, dialog: Dialog[object] | None) -> None:
-        self._mark.show([Row([Segment("› ", ACCENT + STRONG)])])
+        self._mark.show([Row(PROMPT_MARK)])
         question = self.question
         self.editor.set_class(question is not None, "under-question")
         if question and question.answer_with:
             self.editor.set_placeholder(question.placeholder)
         elif dialog is None or question:
-            self.editor.set_placeholder(_BUSY_PROMPT if self._status.activity else _IDLE_PROMPT)
+            self.editor.set_placeholder(_BUSY_PROMPT if self._status.activity else IDLE_PROMPT)
         elif dialog.field:
             self.editor.set_placeholder(dialog.field.placeholder)
         if self._input.display != (wanted := dialog is None or bool(question or dialog.field)):
@@ -210,15 +209,19 @@ class Dock(VerticalGroup):
             self.screen.set_focus(self.editor if wanted else None)
 
     def _editor_rows(self, width: int, height: int) -> Layout:
-        status, running = self._status, self._status.running()
+        status = self._status
         is_shell = self.editor.document[0].startswith("!")
         style = WARNING if is_shell else MUTED
         label = [Segment("shell command", WARNING)] if is_shell else []
-        activity = [status.activity.row(width, running.can_move_to_background)] if status.activity else []
         title = clipped([phrase(status.title, MUTED)], width // 2)
         corner = [phrase(status.flashed, ACCENT)] if status.flashed else title
-        above = [BLANK, *activity, *status.queue_rows(width), rule(width, label, corner, style)]
-        footer = footer_rows(status.footer, width, running)
+        above = [
+            BLANK,
+            *status.activity_rows(width),
+            *status.queue_rows(width),
+            rule(width, label, corner, style),
+        ]
+        footer = status.footer_rows(width)
         room = min(self.autocomplete.max_height, _MAX_SUGGESTION_ROWS, height // 3)
         if suggested := self.autocomplete.suggestions.draw(width, room):
             footer = filled(suggested, max(room, len(footer)))
@@ -232,10 +235,9 @@ class Dock(VerticalGroup):
         if self.editor.text.startswith(("/", "!")):
             meaning = "Run this command"
         label = [Segment(meaning, ACCENT + STRONG)] if question.points_at_draft else []
-        bottom = [
-            *hint_rows(question.hints, width),
-            *(footer_rows(status.footer, width, status.running()) if question.is_optional else ()),
-        ]
+        bottom = hint_rows(question.hints, width) + (
+            status.footer_rows(width) if question.is_optional else []
+        )
         room = min(self.autocomplete.max_height, height // 6)
         if suggested := self.autocomplete.suggestions.draw(width, room):
             bottom = filled(suggested, max(room, len(bottom)))

@@ -1,23 +1,31 @@
 """The transcript's blocks, laid out on demand, and which of their rows are in view, selected or found."""
 
+from __future__ import annotations
+
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import accumulate, groupby, islice, pairwise, takewhile
 from operator import attrgetter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
-from textual.selection import Selection
 
-from toh_cli.render.feed import FeedUpdate
+from toh_cli.core.messages import Message, ToolResult
+from toh_cli.render.feed import Feed, blocks_of
 from toh_cli.render.markdown import AnswerBlock
 from toh_cli.render.markdown.blocks import Code, Paragraph
 from toh_cli.render.notices import Fold, PromptBlock, is_foldable
 from toh_cli.render.rows import INDENT, Block, Row, text_of
+from toh_cli.sessions.session import Session, Summary
+from toh_cli.tui.drawing import Welcome
 
+if TYPE_CHECKING:
+    from textual.selection import Selection
+
+_MAX_WHOLE_OUTPUT, _KEPT_END = 10_000_000, 500  # Characters.
 # Keys are this far apart, so that a stored answer can be split into its blocks without renumbering.
 _KEY_STEP = 1 << 24
 _MAX_CACHED_LAYOUTS = 100  # More than a screen shows, so that a frame never evicts what the next one needs.
@@ -60,11 +68,36 @@ class BlockEntry(Struct, eq=False):
     key: int
     block: Block
     height: int = 0  # Real once it has been laid out, estimated before that, or 0 for neither.
-    fold: "BlockEntry | None" = None  # The entry that stands for it until that is expanded.
+    fold: BlockEntry | None = None  # The entry that stands for it until that is expanded.
+
+
+def session_blocks(session: Session) -> list[Block]:
+    # Until there is a summary, the context is the whole history, and the log need not be read again.
+    return blocks_of(_shown_history(session) if session.inherited else session.context) or [Welcome()]
+
+
+def _shown_history(session: Session) -> list[Message | Summary]:
+    """Of a very long session, only the newest tool outputs are held whole. The others keep their ends."""
+    messages: list[Message | Summary] = []
+    size = oldest_whole = 0
+    for message in session.transcript():
+        messages.append(message)
+        size += len(message.output) if isinstance(message, ToolResult) else 0
+        while size > _MAX_WHOLE_OUTPUT:
+            if isinstance(result := messages[oldest_whole], ToolResult):
+                size -= len(result.output)
+                if len(output := result.shown) > 3 * _KEPT_END:
+                    ends = f"{output[:_KEPT_END]}\n[… /export has all of it.]\n{output[-_KEPT_END:]}"
+                    messages[oldest_whole] = replace(result, output=ends)
+            oldest_whole += 1
+    return messages
 
 
 class Document:
-    def __init__(self) -> None:
+    """Events and blocks join its `feed`, and `update` takes them from there."""
+
+    def __init__(self, blocks: Iterable[Block] = ()) -> None:
+        self.feed = Feed(retry_key="Ctrl+R")
         self.entries: list[BlockEntry] = []
         self.width = 80
         self._committed = 0  # The entries after these are live, and replaced by each update.
@@ -72,9 +105,11 @@ class Document:
         self._expanded = False
         self._toggled: set[int] = set()  # The keys of the entries that differ from `_expanded`.
         self._layouts: dict[BlockEntry, list[Row]] = {}  # The least recently used comes first.
+        self.feed.add(*blocks)
+        self.fold()
 
-    def apply(self, update: FeedUpdate) -> None:
-        previous = self.entries[self._committed :]
+    def update(self) -> None:
+        update, previous = self.feed.take(), self.entries[self._committed :]
         del self.entries[self._committed :]
         if update.removed:
             gone = set(map(id, update.removed))
@@ -94,6 +129,7 @@ class Document:
 
     def fold(self, in_view: Collection[int] = ()) -> None:
         """Fold the reasoning and reads of the turns that have ended, unless the user is reading them."""
+        self.update()
         start = bisect_left(self.entries, self._unfolded_from, key=attrgetter("key"))
         turns: list[list[BlockEntry]] = [[]]
         for entry in self.entries[start : self._committed]:
@@ -133,8 +169,9 @@ class Document:
         self._invalidate(entry)
 
     def resize(self, width: int) -> None:
-        self.width = width
-        self._invalidate_all()
+        if width != self.width:
+            self.width = width
+            self._invalidate_all()
 
     def is_expanded(self, entry: BlockEntry) -> bool:
         return self._expanded != (entry.key in self._toggled)
@@ -223,6 +260,10 @@ class Viewport:
         self._document = document
         self.height = 0
         self.top: Position | None = None  # None follows the end.
+
+    def resize(self, width: int, height: int) -> None:
+        self._document.resize(max(width, 8))
+        self.height = height
 
     def lines(self) -> list[PositionedRow]:
         """The rows in view. A view that reaches the end follows it from then on."""

@@ -26,6 +26,8 @@ from toh_cli.render.rows import (
 
 BLANK = Row()
 POINTER = (Segment("❯ ", ACCENT + STRONG),)
+PROMPT_MARK = (Segment("› ", ACCENT + STRONG),)
+IDLE_PROMPT = "Ask, or describe a change"
 _KEY_NAMES = {"escape": "Esc", "pageup": "PgUp", "pagedown": "PgDn", "up": "↑", "down": "↓"}
 _MAX_PHRASE_LENGTH = 500
 _LOGO = ("▄█▄ ▄▄▄ █▄▄", " █▄ █▄█ █ █")

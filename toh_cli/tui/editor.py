@@ -1,13 +1,11 @@
 """The text input, and its suggestions for the `/command` or `@file` that is being typed."""
 
-from __future__ import annotations
-
 import asyncio
 import heapq
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rich.text import Text
 from textual import events
@@ -19,12 +17,10 @@ from textual.widgets.text_area import EditHistory, Selection
 from toh_cli.core.errors import ToolError
 from toh_cli.core.text import occurrences, printable
 from toh_cli.render.rows import ACCENT
+from toh_cli.tools.search import list_files
+from toh_cli.tui.chat import Chat, SlashCommand
 from toh_cli.tui.dialogs import Field, Option, OptionList, fuzzy_matcher
 from toh_cli.tui.drafts import TAG
-from toh_cli.tui.state import ChatState
-
-if TYPE_CHECKING:
-    from toh_cli.tui.chat import SlashCommand
 
 _ACTIONS = {binding.key: binding.action for binding in Binding.make_bindings(TextArea.BINDINGS)} | {
     **dict.fromkeys(("ctrl+underscore", "ctrl+minus", "ctrl+slash"), "undo"),
@@ -132,12 +128,11 @@ def _new_history() -> EditHistory:
 
 
 class Autocomplete:
-    def __init__(self, editor: Editor, state: ChatState) -> None:
-        self.commands: Iterable[SlashCommand] = ()
+    def __init__(self, editor: Editor, chat: Chat) -> None:
         self.suggestions: OptionList[str] = OptionList()  # Each value replaces the word at the cursor.
         self.max_height = 0  # Since the word was begun, so that the editor stays put as the list narrows.
         self._editor = editor
-        self._state = state
+        self._chat = chat
         self._word = ""
         self._fetching: asyncio.Task[None] | None = None
         self._listing: asyncio.Task[list[str]] | None = None
@@ -148,7 +143,7 @@ class Autocomplete:
                 self._fetching.cancel()
             self._word = word
             if word:
-                self._fetching = self._state.tasks.start(self._fetch(word))
+                self._fetching = self._chat.tasks.start(self._fetch(word))
             else:
                 self._close()
 
@@ -180,23 +175,22 @@ class Autocomplete:
         self.suggestions, self.max_height, self._listing = OptionList(), 0, None
 
     async def _fetch(self, word: str) -> None:
-        await self._state.loaded.wait()
         options = self._commands(word[1:].lower()) if word.startswith("/") else await self._files(word[1:])
         self.suggestions, self.max_height = OptionList(options), max(self.max_height, len(options))
-        self._state.view.redraw()
+        self._chat.view.redraw()
 
     def _commands(self, typed: str) -> list[Option[str]]:
         def names(command: SlashCommand) -> tuple[str, ...]:
             return command.name.lower(), *command.aliases
 
-        found = [each for each in self.commands if any(name.startswith(typed) for name in names(each))]
+        found = [each for each in self._chat.commands if any(name.startswith(typed) for name in names(each))]
         found.sort(key=lambda each: (typed not in names(each), not names(each)[0].startswith(typed)))
         return [Option(f"/{command.name}", command.usage, command.summary) for command in found]
 
     async def _files(self, typed: str) -> list[Option[str]]:
-        self._listing = self._listing or asyncio.create_task(_list_paths(self._state.root))
+        self._listing = self._listing or asyncio.create_task(_list_paths(self._chat.root))
         files = await asyncio.shield(self._listing)  # Once for each mention, however fast it is typed.
-        resources = {name for name in self._state.resources if name.isprintable() and " " not in name}
+        resources = {name for name in self._chat.resources if name.isprintable() and " " not in name}
         best = await asyncio.to_thread(best_paths, typed.removeprefix("./"), [*files, *resources], _MAX_FILES)
         return [Option(f"@{name}" if name in resources else _mention(name), name) for name in best]
 
@@ -232,8 +226,6 @@ def best_paths(query: str, paths: Iterable[str], count: int) -> list[str]:
 
 async def _list_paths(root: Path) -> list[str]:
     """The files, and their folders with a slash at the end."""
-    from toh_cli.tools.search import list_files
-
     try:
         files = [name for name in await list_files(root) if name.isprintable()]
     except ToolError:

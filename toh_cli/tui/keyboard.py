@@ -1,11 +1,9 @@
 """What each key does, strictly in the order in which keys arrive."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from textual import events
 from textual.app import App
@@ -13,14 +11,11 @@ from textual.app import App
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Image
 from toh_cli.render.approval import EnterDelay
+from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Dialog, Question
 from toh_cli.tui.dock import Dock
 from toh_cli.tui.editor import typable
-from toh_cli.tui.state import ChatState
 from toh_cli.tui.terminal import PastedEnter
-
-if TYPE_CHECKING:
-    from toh_cli.tui.chat import Chat
 
 _COMMAND_KEYS = {
     "ctrl+p": "/palette",
@@ -36,16 +31,14 @@ _HANDOVER_SECONDS = 0.01  # In which a command puts up its dialog, to take the k
 
 
 class Keyboard:
-    def __init__(self, app: App[None], state: ChatState, dock: Dock) -> None:
-        self.chat: Chat | None = None  # Until the agent is loaded, what is sent waits in `early_drafts`.
-        self.early_drafts: list[str] = []
-        self._app, self._state, self._dock = app, state, dock
+    def __init__(self, app: App[None], chat: Chat, dock: Dock) -> None:
+        self._app, self._chat, self._dock = app, chat, dock
         self._editor, self._autocomplete = dock.editor, dock.autocomplete
         self._last_key, self._last_pressed = "", 0.0
         self._is_repeat = False
         self._last_drafted = 0.0  # When a key last went into a draft that is still unsent.
         self._after_answer: EnterDelay | None = None  # While only Enter has followed a question's answer.
-        transcript = self._transcript = state.view.transcript
+        transcript = self._transcript = chat.view.transcript
         self._anywhere: dict[str, Callable[[], object]] = {
             "pageup": lambda: transcript.scroll_pages(-1),
             "pagedown": lambda: transcript.scroll_pages(1),
@@ -57,16 +50,16 @@ class Keyboard:
         self._at_draft: dict[str, Callable[[], bool | None]] = {
             "enter": self._submit,
             "alt+enter": lambda: self._submit(follow_up=True),
-            "tab": lambda: self._submit(follow_up=True) if self._state.status.activity else None,
+            "tab": lambda: self._submit(follow_up=True) if chat.status.activity else None,
             "ctrl+j": self._new_line,
             "shift+enter": self._new_line,
             "up": lambda: self._browse_history(1),
             "down": lambda: self._browse_history(-1),
-            "alt+up": lambda: self.chat.restore_queue() if self.chat else None,
+            "alt+up": chat.restore_queue,
             "escape": self._escape,
             "ctrl+c": self._control_c,
-            "ctrl+r": self._control_r,
-            "ctrl+b": lambda: bool(self.chat and self.chat.agent.move_to_background()),
+            "ctrl+r": lambda: self.send(("" if chat.agent.is_busy else chat.retry_command) or "/history"),
+            "ctrl+b": chat.agent.move_to_background,
         }
         self._at_empty_draft: dict[str, Callable[[], object]] = {
             "ctrl+d": app.exit,
@@ -77,20 +70,12 @@ class Keyboard:
             "question_mark": lambda: self.send("/keys"),
         }
 
-    def connect(self, chat: Chat) -> None:
-        self.chat, self._autocomplete.commands = chat, chat.commands
-        while self.early_drafts:
-            chat.submit(self.early_drafts.pop(0))
-
     def send(self, draft: str, *, follow_up: bool = False) -> None:
         if question := self._dock.question:
             question.delay.restart()  # The Enter that sent the draft may be doubled.
             if question.is_optional:
                 question.close()
-        if self.chat:
-            self.chat.submit(draft, follow_up=follow_up)
-        else:
-            self.early_drafts.append(draft)
+        self._chat.submit(draft, follow_up=follow_up)
 
     async def press(self, event: events.Key) -> None:
         now, dialog = time.monotonic(), self._dock.dialog
@@ -99,7 +84,7 @@ class Keyboard:
         if event.key not in ("enter", "ctrl+j"):
             self._after_answer = None
         if self._after_answer and not self._after_answer.accepts(event.time):
-            self._state.flash(_TOO_SOON if dialog else "")  # A doubled Enter must not send the draft, either.
+            self._chat.flash(_TOO_SOON if dialog else "")  # A doubled Enter must not send the draft, either.
         elif dialog and not self._dock.question:
             await self._press_in(dialog, event)
         else:
@@ -110,12 +95,12 @@ class Keyboard:
         text, dialog = typable(pasted), self._dock.dialog
         if dialog is None or self._dock.question:
             if not await self._attach(lambda: self._dropped_images(text)):
-                self._editor.type(self._state.pastes.fold(text))
+                self._editor.type(self._chat.pastes.fold(text))
             self._autocomplete.update()
         elif dialog.field:
             self._editor.type(text.strip().replace("\n", " "))
             dialog.typed(self._editor.text)
-        self._state.view.redraw()
+        self._chat.view.redraw()
 
     async def typing_pause(self) -> None:
         # Each key moves the deadline, so there is no event to wait for.
@@ -139,7 +124,7 @@ class Keyboard:
             self._last_key = ""  # One that closes a dialog is not the first of two.
         if dialog.answer.done():
             await asyncio.sleep(_HANDOVER_SECONDS)
-        self._state.view.redraw()
+        self._chat.view.redraw()
 
     def _press_at_question(self, question: Question[Any], event: events.Key) -> bool:
         """False leaves the key to the draft."""
@@ -166,7 +151,7 @@ class Keyboard:
             question.press("enter")
         elif not question.points_at_draft or (is_typed_answer and not question.is_optional):
             question.point_at_typed_choice()
-            self._state.status.flash(_TOO_SOON)
+            self._chat.status.flash(_TOO_SOON)
         elif is_deliberate and question.answer_with and draft.strip() and not self._is_command(draft):
             question.press("enter")
             self._clear_draft(draft)
@@ -178,7 +163,7 @@ class Keyboard:
         self._after_answer = question.delay if question.answer.done() else None
 
     def _is_command(self, draft: str) -> bool:
-        return draft.startswith("!") or bool(self.chat and self.chat.commands.parse(draft))
+        return draft.startswith("!") or bool(self._chat.commands.parse(draft))
 
     async def _press_at_draft(self, event: events.Key) -> None:
         key = event.key
@@ -193,22 +178,16 @@ class Keyboard:
         elif action := self._anywhere.get(key) or (not self._editor.text and self._at_empty_draft.get(key)):
             action()
         elif key == "ctrl+v":
-            self._state.flash("Reading the clipboard…")
+            self._chat.flash("Reading the clipboard…")
             found = await self._attach(self._clipboard_images)
-            self._state.flash("" if found else "The clipboard holds no image")
+            self._chat.flash("" if found else "The clipboard holds no image")
         elif key not in self._at_draft or self._at_draft[key]() is False:
             await self._editor.press(event)
             self._autocomplete.update()
         self._last_drafted = time.monotonic() if self._editor.draft and not self._after_answer else 0.0
         if key in _COMMAND_KEYS or key in self._at_draft or key in self._at_empty_draft:
             await asyncio.sleep(_HANDOVER_SECONDS)
-        self._state.view.redraw()
-
-    def _interrupt(self) -> bool:
-        """False if there is nothing to interrupt."""
-        early, self.early_drafts = self.early_drafts, []
-        self._state.restore_drafts(*early)
-        return self.chat.interrupt() if self.chat else bool(early)
+        self._chat.view.redraw()
 
     def _new_line(self) -> None:
         if self._editor.text:  # Some terminals end Enter with a line feed, which would start the next draft.
@@ -225,7 +204,7 @@ class Keyboard:
     def _submit(self, *, follow_up: bool = False) -> None:
         if (draft := self._editor.text.rstrip()) in ("", "!"):
             return
-        self._state.status.flash("")
+        self._chat.status.flash("")
         self._clear_draft(draft)
         self.send(draft, follow_up=follow_up)
 
@@ -233,24 +212,24 @@ class Keyboard:
         """Clear the editor. The history keeps the draft, and one that browsing had set aside."""
         self._editor.draft = ""
         self._autocomplete.update()
-        self._state.remember(self._state.history.leave())
-        self._state.remember(draft)
+        self._chat.remember(self._chat.history.leave())
+        self._chat.remember(draft)
 
     def _browse_history(self, back: int) -> bool:
         editor, lines = self._editor, self._editor.navigator
         is_at_edge = lines.is_first_wrapped_line if back > 0 else lines.is_last_wrapped_line
         if not is_at_edge(editor.cursor_location):
             return False
-        if (prompt := self._state.history.step(back, editor.text)) is None:
+        if (prompt := self._chat.history.step(back, editor.text)) is None:
             return False
-        editor.draft = self._state.pastes.fold_if_huge(prompt)
+        editor.draft = self._chat.pastes.fold_if_huge(prompt)
         if back > 0 and editor.wrapped_document.height > 1:
             editor.move_cursor(editor.document.start)  # So that the next ↑ goes further back.
         return True
 
     def _escape(self) -> None:
         app = self._app
-        if self._interrupt():
+        if self._chat.interrupt():
             self._last_key = ""
         elif app.screen.get_selected_text() or not self._transcript.following:
             app.clear_selection()
@@ -258,38 +237,34 @@ class Keyboard:
             self._last_key = ""
         elif self._is_repeat:
             self.send("/rewind")
-        elif self.chat and self.chat.agent.session.context:
-            self._state.flash("Esc again to go back to an earlier prompt")
+        elif self._chat.agent.session.context:
+            self._chat.flash("Esc again to go back to an earlier prompt")
 
     def _control_c(self) -> None:
         app, is_repeat, self._last_key = self._app, self._is_repeat, ""
         if selected := self._editor.selected_text or app.screen.get_selected_text():
-            self._state.view.copy(selected)
+            self._chat.view.copy(selected)
             app.clear_selection()
             self._editor.move_cursor(self._editor.cursor_location)
         elif self._editor.text:
             self._clear_draft(self._editor.text)
-            self._state.flash("Cleared; ↑ brings it back")
+            self._chat.flash("Cleared; ↑ brings it back")
         elif is_repeat:
             app.exit()
         else:
-            self._interrupt()
+            self._chat.interrupt()
             self._last_key = "ctrl+c"
-            self._state.flash("Ctrl+C again to quit")
-
-    def _control_r(self) -> None:
-        chat = self.chat
-        self.send((chat.retry_command if chat and not chat.agent.is_busy else "") or "/history")
+            self._chat.flash("Ctrl+C again to quit")
 
     async def _attach(self, fetch: Callable[[], Awaitable[list[Image]]]) -> bool:
         """False if there are no images to fetch."""
         try:
             images = await fetch()
         except TohError as error:
-            self._state.report(error)
+            self._chat.report(error)
             return True
         for image in images:
-            self._editor.type(f"{self._state.pastes.attach(image)} ")
+            self._editor.type(f"{self._chat.pastes.attach(image)} ")
         return bool(images)
 
     async def _dropped_images(self, pasted: str) -> list[Image]:
@@ -297,12 +272,12 @@ class Keyboard:
         from toh_cli.tools.attachments import attach_file
 
         is_command = self._editor.text.startswith(("!", "/"))
-        files = [] if is_command else dropped_images(pasted, self._state.root)
+        files = [] if is_command else dropped_images(pasted, self._chat.root)
         parts = [await attach_file(file, file.name) for file in files]
         return [part for part in parts if isinstance(part, Image)]
 
     async def _clipboard_images(self) -> list[Image]:
         from toh_cli.images.input import clipboard_image
 
-        image = await clipboard_image(self._state.redactor.environment())
+        image = await clipboard_image(self._chat.agent.redactor.environment())
         return [image] if image else []

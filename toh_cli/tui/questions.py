@@ -69,14 +69,14 @@ def _refuse_with(chat: Chat, draft: str) -> ApprovalChoice:
 
 def words_of(chat: Chat, draft: str) -> str:
     """A draft as an answer. One with files is also sent, since only a message can carry those."""
-    pastes = chat.state.pastes
+    pastes = chat.pastes
     if pastes.attached_to(draft) or " @" in f" {draft}":
         chat.submit(draft)
     return pastes.unfold(draft)
 
 
 async def ask_trust(chat: Chat, request: list[TrustItem]) -> None:
-    root = chat.state.root
+    root = chat.root
     files = [
         Listing([("•", visible(ask)) for ask in asks], visible(f"{short_path(path, root)} would:"), gap=False)
         for path, asks in asks_by_file(request).items()
@@ -229,10 +229,10 @@ async def ask_about_plan(chat: Chat, request: PlanRequest) -> PlanResponse:
             with view.suspended():
                 plan = (await edit_text(plan, chat.agent.redactor.environment())).strip() or plan
         except (TohError, OSError) as error:
-            chat.state.report(error)
+            chat.report(error)
     if plan != request.plan:
-        chat.state.remember(plan)
-        chat.state.flash("Your version of the plan is under ↑")
+        chat.remember(plan)
+        chat.flash("Your version of the plan is under ↑")
     chat.interrupt()
     return PlanResponse(None, plan)
 

@@ -1,16 +1,20 @@
 """What is shown around the editor: the work in progress, the queue, and the footer."""
 
+from __future__ import annotations
+
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from rich.segment import Segment
 
 from toh_cli.core import events
+from toh_cli.core.errors import TohError
 from toh_cli.core.options import AgentMode
 from toh_cli.core.paths import follow_git_pointer, repository_root, short_path
 from toh_cli.core.text import plural
@@ -33,10 +37,14 @@ from toh_cli.render.rows import (
 )
 from toh_cli.tui.drawing import line, phrase, spread
 
+if TYPE_CHECKING:
+    from toh_cli.agent.agent import Agent
+
 FRAME_SECONDS = 0.2  # Each repaint costs as much as a hundred deltas.
 _SPINNER = "⠋⠙⠸⠴⠦⠇"
 _FLASH_SECONDS = 2.5
 _MAX_QUEUE_ROWS = 4
+_MIN_TIMED_STEP = 0.05  # Seconds. A reply that arrives at once has no speed to speak of.
 _PHASES: dict[type, str] = {
     events.StepStarted: "Working",
     events.ReasoningDelta: "Thinking",
@@ -91,7 +99,7 @@ class Activity:
         return Row(clipped(parts, width - len(INDENT)), [spinner()])
 
 
-class FooterInfo(Struct, frozen=True, kw_only=True):
+class FooterInfo(Struct, kw_only=True):
     """What the footer shows. Unknown values are left out."""
 
     folder: Path
@@ -106,22 +114,18 @@ class FooterInfo(Struct, frozen=True, kw_only=True):
     cost: float | None = None
     cost_is_estimate: bool = False
     speed: float | None = None  # Output tokens a second, in the last step.
-
-
-class Running(NamedTuple):
     jobs: int = 0
     subagents: int = 0
-    can_move_to_background: bool = False
 
 
 class Status:
-    def __init__(self, folder: Path) -> None:
-        self.footer = FooterInfo(folder=folder)
+    """What stands around the editor. The caller redraws after a change."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.footer = FooterInfo(folder=agent.cwd)
         self.title = ""
         self.activity: Activity | None = None
-        # The agent's queue, once that is loaded: each draft, and whether it steers the running turn.
-        self.queued: Callable[[], Sequence[tuple[str, bool]]] = tuple
-        self.running: Callable[[], Running] = Running
+        self._agent = agent
         self._flash = ""
         self._flash_until = 0.0
 
@@ -133,8 +137,41 @@ class Status:
     def flashed(self) -> str:
         return self._flash if time.monotonic() < self._flash_until else ""
 
+    def refresh(self) -> None:
+        """After a command or a turn. This reads the settings, for the model that the next turn will use."""
+        agent, footer = self._agent, self.footer
+        try:
+            route, thinking = agent.route, agent.thinking
+        except TohError:  # The next turn says what is wrong.
+            footer.model, footer.thinking, footer.context_window = "", "", 0
+        else:
+            footer.model, footer.thinking = route.model.id, "" if thinking == "omit" else thinking
+            footer.context_window = route.model.context_window
+            footer.window_is_guess = route.model.window_is_guess
+            footer.cost_is_estimate = route.price_is_stale
+        self._count()
+
+    def update(self, event: events.Event) -> bool:
+        """Follow a turn. Returns whether the footer has changed."""
+        if self.activity:
+            self.activity.update(event)
+        if type(event) is events.StepFinished:
+            self.footer.speed = event.output / event.seconds if event.seconds > _MIN_TIMED_STEP else None
+        elif self.footer.mode == self._agent.mode:  # An approval can switch it.
+            return False
+        self._count()
+        return True
+
+    def footer_rows(self, width: int) -> list[Row]:
+        self.footer.jobs = sum(job.is_running for job in self._agent.jobs())
+        self.footer.subagents = len(self._agent.subagents())
+        return footer_rows(self.footer, width)
+
+    def activity_rows(self, width: int) -> list[Row]:
+        return [self.activity.row(width, self._agent.can_move_to_background)] if self.activity else []
+
     def queue_rows(self, width: int) -> list[Row]:
-        queued, rows = self.queued(), []
+        queued, rows = self._agent.queued, []
         for draft, is_steering in queued[:_MAX_QUEUE_ROWS]:
             when = Segment("at the next step" if is_steering else "after this turn", MUTED)
             rows.append(Row(spread([phrase(draft)], [when], width - len(INDENT)), [Segment("↳ ", MUTED)]))
@@ -142,13 +179,19 @@ class Status:
             rows.append(line([Segment(f"and {len(queued) - _MAX_QUEUE_ROWS} more", MUTED)], width))
         return rows
 
+    def _count(self) -> None:
+        """Bring up to date what a step can change."""
+        agent, footer, usage = self._agent, self.footer, self._agent.session.usage
+        footer.branch, footer.mode, footer.cost = current_branch(agent.cwd), agent.mode, agent.session.cost
+        footer.cache_hit_rate = usage.cache_hit_rate if usage.prompt else None
+        with suppress(TohError):  # There is no usable model.
+            footer.context_tokens = agent.context_tokens()
 
-def footer_rows(info: FooterInfo, width: int, running: Running) -> list[Row]:
+
+def footer_rows(info: FooterInfo, width: int) -> list[Row]:
     room = width - len(INDENT)
     mode = [Segment(f"{info.mode} mode", _MODE_STYLES[info.mode])] if info.mode else []
-    counts = {"job": running.jobs, "subagent": running.subagents}
-    beside: list[Spans] = [[Segment(plural(count, noun), ACCENT)] for noun, count in counts.items() if count]
-    model, stats = _model(info), [*beside, *_stats(info)]
+    model, stats = _model(info), [[stat] for stat in _stats(info)]
     if width >= _ONE_LINE_WIDTH:
         right = dotted([*stats, model, mode])
         return [line(spread(_location(info, room - width_of(right)), right, room), width)]
@@ -185,18 +228,19 @@ def _model(info: FooterInfo) -> Spans:
     return dotted([[phrase(info.model or "")], [Segment(thinking, MUTED)]])
 
 
-def _stats(info: FooterInfo) -> list[Spans]:
+def _stats(info: FooterInfo) -> Iterator[Segment]:
     """The most useful first, since the last are dropped where there is no room."""
-    stats = []
+    for noun, count in (("job", info.jobs), ("subagent", info.subagents)):
+        if count:
+            yield Segment(plural(count, noun), ACCENT)
     if info.context_window:
         share = info.context_tokens / info.context_window
         window = ("~" if info.window_is_guess else "") + format_tokens(info.context_window)
         fill = f"context {format_tokens(info.context_tokens)}/{window} ({format_share(share)})"
-        stats.append(Segment(fill, WARNING if share > _NEARLY_FULL else MUTED))
+        yield Segment(fill, WARNING if share > _NEARLY_FULL else MUTED)
     if info.cost is not None:
-        stats.append(Segment(format_cost(info.cost, info.cost_is_estimate), MUTED))
+        yield Segment(format_cost(info.cost, info.cost_is_estimate), MUTED)
     if info.cache_hit_rate is not None:
-        stats.append(Segment(f"{format_share(info.cache_hit_rate)} cached", MUTED))
+        yield Segment(f"{format_share(info.cache_hit_rate)} cached", MUTED)
     if info.speed:
-        stats.append(Segment(f"{info.speed:,.0f} tok/s", MUTED))
-    return [[stat] for stat in stats]
+        yield Segment(f"{info.speed:,.0f} tok/s", MUTED)

@@ -40,6 +40,7 @@ _UNFINISHED = re.compile(r"\x1b(?:\][\w;:/]*\x1b?)?\Z")
 
 _STDOUT = 1
 _IDLE_SECONDS = 0.1
+_ALTERNATE_SCREEN = "\x1b[?1049h"
 _ASK_BACKGROUND = "\x1b]11;?\x07"
 _MOUSE = {True: "\x1b[?1000h\x1b[?1002h", False: "\x1b[?1000l\x1b[?1002l\x1b[?1003l"}
 _TITLE, _SAVE_TITLE, _RESTORE_TITLE = "\x1b]2;{}\x07", "\x1b[22;2t", "\x1b[23;2t"
@@ -116,17 +117,6 @@ class KeyReader:
         return _mark_pasted_enters(messages)
 
 
-def as_pressed(typed_ahead: bytes) -> bytes:
-    """Undo the terminal's line editing of keys that came before the view was up.
-
-    It has made Enter a line feed, and Ctrl+D a NUL. Several lines are a paste, which must not be sent.
-    """
-    pasted, mark, typed = typed_ahead.rpartition(_PASTE_END.encode())
-    if typed.count(b"\n") == 1:
-        typed = typed.replace(b"\n", b"\r")
-    return pasted + mark + typed.replace(b"\0", b"\x04")
-
-
 def _mark_pasted_enters(messages: list[Message]) -> list[Message]:
     keys = [(at, message) for at, message in enumerate(messages) if isinstance(message, events.Key)]
     last_text = max((at for at, key in keys if key.is_printable), default=0)
@@ -148,9 +138,13 @@ def _restored(message: Message) -> Message:
 
 
 class Terminal(LinuxDriver):
-    def __init__(self, app: App[Any], **options: Any) -> None:
+    """It finds the terminal as the first frame has set it, and leaves it in `shell_mode`."""
+
+    def __init__(self, app: App[Any], reader: KeyReader, shell_mode: list[Any], **options: Any) -> None:
         super().__init__(app, **options)
+        self._reader, self._shell_mode = reader, shell_mode
         self._is_drawing = False
+        self._is_first_start = True
         self._captures_mouse = True
         self._title = ""
 
@@ -167,6 +161,7 @@ class Terminal(LinuxDriver):
     def start_application_mode(self) -> None:
         self._is_drawing = True
         super().start_application_mode()  # type: ignore[no-untyped-call]
+        self.attrs_before, self._is_first_start = self._shell_mode, False
         self.write(_SAVE_TITLE + _ASK_BACKGROUND + _TITLE.format(self._title))
         self.capture_mouse(self._captures_mouse)
 
@@ -182,6 +177,8 @@ class Terminal(LinuxDriver):
 
     def write(self, data: str) -> None:
         """Textual's writer thread dies with the terminal, after which its full queue blocks for ever."""
+        if self._is_first_start and data == _ALTERNATE_SCREEN:  # Asked again, some terminals would clear it.
+            return
         unwritten = memoryview(data.encode(errors="replace") if self._is_drawing else b"")
         with suppress(OSError):
             while unwritten:
@@ -189,22 +186,17 @@ class Terminal(LinuxDriver):
                 unwritten = unwritten[os.write(_STDOUT, unwritten) :]
 
     def run_input_thread(self) -> None:
-        reader = KeyReader()
-        typed_ahead = as_pressed(self._read()) if self._has_input(0) else b""
-        messages = reader.feed(typed_ahead)
         while not self.exit_event.is_set():
-            for message in messages:
-                self.process_message(message)
-            if not self._has_input(ESCAPE_DELAY if reader.unfinished else _IDLE_SECONDS):
-                messages = reader.tick()
+            wait = ESCAPE_DELAY if self._reader.unfinished else _IDLE_SECONDS
+            if not select.select([self.fileno], [], [], wait)[0]:
+                messages = self._reader.tick()
             elif data := self._read():
-                messages = reader.feed(data)
+                messages = self._reader.feed(data)
             else:
                 os.kill(os.getpid(), signal.SIGHUP)  # Only a session's leader is told of a closed terminal.
                 return
-
-    def _has_input(self, seconds: float) -> bool:
-        return bool(select.select([self.fileno], [], [], seconds)[0])
+            for message in messages:
+                self.process_message(message)
 
     def _read(self) -> bytes:
         try:

@@ -13,14 +13,11 @@ from textual.filter import LineFilter
 from textual.strip import Strip
 from textual.theme import BUILTIN_THEMES, Theme
 
-from toh_cli.core.errors import TohError
 from toh_cli.render.rows import Band, Highlights, Row, highlighted, width_of
-
-AUTO = "auto"
 
 _CUSTOM = (
     Theme(
-        AUTO,
+        "auto",
         ansi=True,
         primary="ansi_cyan",
         success="ansi_green",
@@ -57,17 +54,10 @@ _CUSTOM = (
         background="#fcfcfa",
     ),
 )
-_FROM_TEXTUAL = ("catppuccin-mocha", "catppuccin-latte", "dracula", "gruvbox", "nord", "tokyo-night")
-THEMES = {theme.name: theme for theme in _CUSTOM} | {name: BUILTIN_THEMES[name] for name in _FROM_TEXTUAL}
+THEMES = BUILTIN_THEMES | {theme.name: theme for theme in _CUSTOM}
 
 _GREEN, _RED = Color(46, 160, 67), Color(248, 81, 73)
 _MAX_CACHED_STYLES = 2000  # Each link and each pixel of a preview is a style of its own.
-
-
-def theme_named(name: str) -> Theme:
-    if name not in THEMES:
-        raise TohError("CONFIG", f"There is no chat theme {name!r}.", f"The themes are {', '.join(THEMES)}.")
-    return THEMES[name]
 
 
 def ansi_colours(theme: Theme) -> TerminalTheme:

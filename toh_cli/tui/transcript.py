@@ -3,7 +3,7 @@
 Events only join a buffer, which a timer empties into the document. Only rows that changed are painted.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
@@ -18,11 +18,10 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from toh_cli.core.events import Event, TurnResult
-from toh_cli.core.messages import Message, UserMessage
-from toh_cli.render.feed import Feed, FrameThrottle, blocks_of
+from toh_cli.core.messages import UserMessage
+from toh_cli.render.feed import FrameThrottle
 from toh_cli.render.notices import ImageBlock, NoticeBlock, user_blocks
 from toh_cli.render.rows import CURRENT_MATCH, MATCH, Block, Highlights, Row
-from toh_cli.sessions.session import Summary
 from toh_cli.tui.document import (
     START,
     BlockEntry,
@@ -61,41 +60,43 @@ class Transcript(ScrollView, can_focus=False):
 
     has_unseen_output = var(False, init=False)  # It came while the view was scrolled up.
 
-    def __init__(self, *, retry_key: str = "") -> None:
+    def __init__(self, document: Document) -> None:
         super().__init__()
-        self._retry_key = retry_key
         self._throttle = FrameThrottle(self.flush)
         self._terminal_background: Color | None = None
         self._painter: Painter | None = None
         self._painted: list[_Painted] = []
+        self.load(document)
+
+    def load(self, document: Document) -> None:
+        """Show another conversation in place of everything."""
+        self._document, self._viewport = document, Viewport(document)
         self._finder: Finder | None = None
-        self._start_document()
+        self._lines: list[PositionedRow] = []
+        self._previewed: set[int] = set()
+        self._drawn_size = Size()
+        self._draw()
 
     def show(self, event: Event) -> None:
         """Cheap enough to call for every token."""
-        self._feed.show(event)
+        self._document.feed.show(event)
         if type(event) is TurnResult:
-            self._fold()
+            self._document.fold(() if self.following else {line.position.key for line in self._lines})
         self._throttle.request()
 
     def add_user(self, message: UserMessage) -> None:
         self._viewport.top = None
-        self._add(*user_blocks(message))
+        self._document.feed.add(*user_blocks(message))
+        self.flush()
 
     def add_note(self, note: Block | str) -> None:
         """Add something from toh itself. A string is shown as it is."""
-        self._add(NoticeBlock(note) if isinstance(note, str) else note)
-
-    def load(self, messages: Sequence[Message | Summary]) -> None:
-        """Show a stored conversation in place of everything."""
-        self._start_document()
-        self._feed.add(*blocks_of(messages))
-        self._fold()
-        self._draw()
+        self._document.feed.add(NoticeBlock(note) if isinstance(note, str) else note)
+        self.flush()
 
     def flush(self) -> None:
         """Draw what has been buffered, without waiting for the next frame."""
-        self._document.apply(self._feed.take())
+        self._document.update()
         self.has_unseen_output = not self.following
         self._draw()
 
@@ -214,23 +215,6 @@ class Transcript(ScrollView, can_focus=False):
         self._viewport.toggle(entry)
         self._draw()
 
-    def _start_document(self) -> None:
-        self._document = Document()
-        self._viewport = Viewport(self._document)
-        self._feed = Feed(retry_key=self._retry_key)
-        self._finder = None
-        self._lines: list[PositionedRow] = []
-        self._previewed: set[int] = set()
-        self._drawn_size = Size()
-
-    def _add(self, *blocks: Block) -> None:
-        self._feed.add(*blocks)
-        self.flush()
-
-    def _fold(self) -> None:
-        self._document.apply(self._feed.take())
-        self._document.fold(() if self.following else {line.position.key for line in self._lines})
-
     def _after_relayout(self) -> None:
         """Rows have new numbers, so a selection or a current match would point at other text."""
         if self._finder:
@@ -260,10 +244,9 @@ class Transcript(ScrollView, can_focus=False):
         if self._painter is None or size.width != self._drawn_size.width:
             self._painter, self._painted = self._new_painter(), []
         if size.width != self._drawn_size.width:
-            self._document.resize(max(size.width - _RIGHT_MARGIN, 8))
             self.call_next(self._after_relayout)
-        self._drawn_size, self._viewport.height = size, size.height
-        self._lines = self._viewport.lines()
+        self._viewport.resize(size.width - _RIGHT_MARGIN, size.height)
+        self._drawn_size, self._lines = size, self._viewport.lines()
 
         known = {id(painted.row): painted for painted in self._painted}
         rows = [*self._highlighted_rows(), *[(_BLANK, ())] * (size.height - len(self._lines))]

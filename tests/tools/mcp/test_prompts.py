@@ -81,10 +81,10 @@ async def test_the_chat_offers_them_and_follows_their_changes(sent, server, conf
     async with plain_chat() as chat:
         await settled(chat)
         assert chat.commands.get("mcp__s__triage").usage == "/mcp__s__triage <id> [order]"
-        assert chat.state.resources == [f"s:{PAGE}"]
+        assert chat.resources == [f"s:{PAGE}"]
         await say(chat, f"/mcp__s__plain see @s:{PAGE}")
         assert all(text in str(chat.agent.session.context[0]) for text in ('["plain", {}]', "PAGE TEXT"))
-        assert ([each.name for each in chat.agent.commands()], chat.state.resources) == (["mcp__s__new"], [])
+        assert ([each.name for each in chat.agent.commands()], chat.resources) == (["mcp__s__new"], [])
 
 
 async def test_the_chat_answers_while_a_server_starts_and_gets_its_tools_later(

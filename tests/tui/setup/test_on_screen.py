@@ -62,7 +62,7 @@ async def test_every_screen_fits_a_small_window_and_shows_outside_text_literally
 
 
 async def test_no_screen_is_imported_until_it_is_asked_for():
-    probe = "import sys, toh_cli.tui.opening; print(*(m for m in sys.modules if 'tui.setup.' in m))"
+    probe = "import sys, toh_cli.tui.opening; print(*(m for m in sys.modules if 'tui.setup' in m))"
     run = await asyncio.to_thread(
         subprocess.run, [sys.executable, "-c", probe], capture_output=True, text=True
     )

@@ -38,7 +38,7 @@ async def redo_turn(chat: Chat, _: str) -> None:
 
 
 async def checkpoints(chat: Chat, _: str) -> None:
-    root = chat.state.root
+    root = chat.root
     options = [
         Option(
             each.id,
@@ -50,7 +50,7 @@ async def checkpoints(chat: Chat, _: str) -> None:
         for each in await asyncio.to_thread(history.list_checkpoints, root)
     ]
     if not options:
-        chat.state.flash("There are no checkpoints in this folder")
+        chat.flash("There are no checkpoints in this folder")
     elif id := await chat.view.open(Picker("Restore files as they were before", options)):
         await _confirm_and_apply(chat, await asyncio.to_thread(undo.plan_restore, root, id))
 
@@ -61,7 +61,7 @@ def turn_prompts(session: Session) -> list[UserMessage]:
 
 async def for_session(chat: Chat, look_up: Callable[[Path, str, set[str]], T]) -> T:
     """A fork's turns include those that it was copied with."""
-    root, session = chat.state.root, chat.agent.session
+    root, session = chat.root, chat.agent.session
     return await asyncio.to_thread(
         lambda: look_up(root, session.id, {each.turn for each in turn_prompts(session)})
     )
@@ -144,12 +144,12 @@ async def rewind(chat: Chat, _: str) -> None:
     prompts = await asyncio.to_thread(turn_prompts, chat.agent.session)
     options = [Option(at, each.text, keywords=each.text) for at, each in enumerate(prompts) if each.text]
     if not options:
-        chat.state.flash("There is no earlier prompt")
+        chat.flash("There is no earlier prompt")
         return
     if (position := await chat.view.open(Picker("Go back to before a prompt", options[::-1]))) is None:
         return
     prompt, turns = prompts[position], {each.turn for each in prompts[position:]}
-    plan = await asyncio.to_thread(undo.plan_rewind, chat.state.root, turns)
+    plan = await asyncio.to_thread(undo.plan_rewind, chat.root, turns)
     done = ""
     if plan.effects or plan.conflicts or plan.kept:
         title = f"Go back to before “{one_line(prompt.text, MAX_QUOTE_LENGTH)}”"
@@ -163,7 +163,7 @@ async def rewind(chat: Chat, _: str) -> None:
     await chat.agent.rewind(prompt.turn)
     chat.show_branch()
     chat.note(f"Went back {plural(len(turns), 'turn')}.{done} /tree leads forward again.")
-    chat.state.restore_drafts(chat.state.pastes.draft_of(prompt))
+    chat.restore_drafts(chat.pastes.draft_of(prompt))
 
 
 async def tree(chat: Chat, query: str) -> None:
@@ -181,7 +181,7 @@ async def tree(chat: Chat, query: str) -> None:
         for guide, turn in _with_guides(turns)
     ]
     if not options:
-        chat.state.flash("There is no turn yet")
+        chat.flash("There is no turn yet")
         return
     chosen = await chat.view.open(Picker("Continue after a turn", options, query=query))
     if chosen is None or chosen == turns.current.id:
@@ -213,7 +213,7 @@ async def _switch_files(chat: Chat, title: str, path: list[str], others: set[str
 
     One rewind can have covered turns of both kinds, so this goes on until neither is left.
     """
-    root, changed, failures, has_asked = chat.state.root, set[str](), "", False
+    root, changed, failures, has_asked = chat.root, set[str](), "", False
     while True:
         plan = await asyncio.to_thread(undo.plan_rewind, root, others)
         plan = plan if plan.sources else await asyncio.to_thread(undo.plan_return, root, path)

@@ -11,26 +11,23 @@ from toh_cli.config.editing import editing_settings
 from toh_cli.config.inventory import Item
 from toh_cli.config.project import forget_chat_mode, saved_chat_mode, trust_request
 from toh_cli.config.settings import load_settings
-from toh_cli.core import events
 from toh_cli.core.errors import TohError, suggest
 from toh_cli.core.events import discard
 from toh_cli.core.messages import Usage
 from toh_cli.core.options import MAX_ATTEMPTS, AgentMode, Thinking
 from toh_cli.core.paths import repository_root
-from toh_cli.core.text import one_line, plural, visible
+from toh_cli.core.text import plural, visible
 from toh_cli.providers.route import Model
 from toh_cli.render.formatting import format_share, format_tokens, format_totals
-from toh_cli.render.markdown import AnswerBlock
 from toh_cli.render.notices import reports
 from toh_cli.render.rows import ACCENT, INDENT, MARGIN, MUTED, STRONG, Block, Row, Spans, dotted, wrap
 from toh_cli.render.setup import InventoryBlock, guess_remark
 from toh_cli.tools.permissions import RuleInfo
 from toh_cli.tui.chat import Chat
-from toh_cli.tui.dialogs import Layout, Menu, MenuItem, Option, Pager, confirmation
-from toh_cli.tui.drawing import BLANK, TextBlock, line, phrase
+from toh_cli.tui.dialogs import Menu, MenuItem, Option, Pager
+from toh_cli.tui.drawing import BLANK, line, phrase
 from toh_cli.tui.pickers import Picker
 from toh_cli.tui.questions import ask_trust
-from toh_cli.tui.status import spinner
 
 if TYPE_CHECKING:
     from toh_cli.tools.mcp import ServerStatus
@@ -142,7 +139,7 @@ async def mode(chat: Chat, typed: str) -> None:
         wanted = await chat.view.open(_full_mode_warning(current)) or current
     if wanted:
         chat.agent.mode = wanted
-        chat.state.flash(MODES[wanted])
+        chat.flash(MODES[wanted])
 
 
 def _next_mode(mode: AgentMode) -> AgentMode:
@@ -176,7 +173,7 @@ async def context(chat: Chat, _: str) -> None:
 
 async def compact(chat: Chat, focus: str) -> None:
     chat.view.transcript.follow()
-    await chat.run_turn(chat.agent.compact(chat.state.pastes.unfold(focus)), f"/compact {focus}")
+    await chat.run_turn(chat.agent.compact(chat.pastes.unfold(focus)), f"/compact {focus}")
 
 
 async def init(chat: Chat, instructions: str) -> None:
@@ -200,7 +197,7 @@ async def permissions(chat: Chat, query: str) -> None:
         if not (chosen := await chat.view.open(picker)):
             return
         name = chosen if isinstance(chosen, str) else visible(chosen.text)
-        if not await chat.view.open(confirmation("Remove this?", [name], "Remove it", "Keep it")):
+        if not await chat.confirm("Remove this?", [name], "Remove it", "Keep it"):
             continue
         if isinstance(chosen, RuleInfo):
             await _remove_rule(chat, chosen)
@@ -229,47 +226,11 @@ def _remove_from_settings(rule: RuleInfo) -> None:
 
 
 async def review_trust(chat: Chat, _: str) -> None:
-    if request := trust_request(chat.state.root):
+    if request := trust_request(chat.root):
         await ask_trust(chat, request)
         chat.start_servers()
     else:
-        chat.state.flash("Nothing waits for trust")
-
-
-class SideAnswer(Pager):
-    """The answer to `/btw`, as it arrives."""
-
-    is_animated = True
-
-    def __init__(self, question: str) -> None:
-        self._question = TextBlock(one_line(question, 200), STRONG)
-        super().__init__("Side question", [self._question])
-        self.hints = {"Esc": "cancel"}
-        self._text = ""
-
-    def show(self, event: events.Event) -> None:
-        if isinstance(event, events.TextDelta | events.Retrying):
-            self._set_text(self._text + event.delta if isinstance(event, events.TextDelta) else "")
-
-    def finish(self, answering: asyncio.Future[str]) -> None:
-        if answering.cancelled() or answering.exception():
-            self.close()
-            return
-        self._set_text(answering.result())
-        self.is_animated, self.hints = False, {"Esc": "close; this is not kept"}
-        self.redraw()
-
-    def press(self, key: str) -> bool:
-        is_early = self.is_animated and key in ("enter", "q", "question_mark")  # These would close it.
-        return is_early or super().press(key)
-
-    def draw(self, width: int, height: int) -> Layout:
-        waiting = [Row([Segment("Answering", MUTED)], [spinner()])] if self.is_animated else []
-        return Layout(super().draw(width, height - len(waiting)).above, waiting)
-
-    def _set_text(self, text: str) -> None:
-        self._text = text
-        self._body.replace([self._question, AnswerBlock(text)] if text.strip() else [self._question])
+        chat.flash("Nothing waits for trust")
 
 
 async def plan(chat: Chat, task: str) -> None:
@@ -279,22 +240,10 @@ async def plan(chat: Chat, task: str) -> None:
         await chat.send(task)
 
 
-async def btw(chat: Chat, typed: str) -> None:
-    dialog = SideAnswer(typed)
-    answering = asyncio.ensure_future(chat.agent.btw(chat.state.pastes.unfold(typed), dialog.show))
-    answering.add_done_callback(dialog.finish)
-    try:
-        await chat.view.open(dialog)
-    finally:
-        answering.cancel()
-    if answering.done():
-        answering.result()  # A failure is reported, and the question returns to the editor.
-
-
 async def check(chat: Chat, typed: str) -> None:
     agent = chat.agent
     if typed:
-        agent.check = "" if typed == "off" else chat.state.pastes.unfold(typed)
+        agent.check = "" if typed == "off" else chat.pastes.unfold(typed)
     if agent.check:
         chat.note(f"The check is `{agent.redactor.redact(agent.check)}`. /check off removes it.")
     else:

@@ -1,19 +1,24 @@
-"""Commands about what runs beside the conversation: jobs and subagents."""
+"""Commands about what runs beside the conversation: jobs, subagents and side questions."""
 
 import asyncio
 from collections.abc import Sequence
 
 from msgspec.structs import replace
+from rich.segment import Segment
 
 from toh_cli.agent.agent import Agent
+from toh_cli.core import events
+from toh_cli.core.text import one_line
 from toh_cli.render.calls import ToolCallBlock
 from toh_cli.render.feed import blocks_of
-from toh_cli.render.rows import MUTED, Block, rows_of
+from toh_cli.render.markdown import AnswerBlock
+from toh_cli.render.rows import MUTED, STRONG, Block, Row, rows_of
 from toh_cli.tools.jobs import JobInfo
 from toh_cli.tools.task import SubagentInfo
 from toh_cli.tui.chat import Chat
-from toh_cli.tui.dialogs import Dialog, Layout, Option, OptionList
+from toh_cli.tui.dialogs import Dialog, Layout, Option, OptionList, Pager
 from toh_cli.tui.drawing import TextBlock, filled, rule
+from toh_cli.tui.status import spinner
 
 Running = JobInfo | SubagentInfo
 
@@ -28,7 +33,7 @@ class JobList(Dialog[None]):
     def __init__(self, chat: Chat) -> None:
         super().__init__("Jobs")
         self.hints = {"↑↓": "move", "PgUp PgDn": "scroll", "X": "stop", "Esc": "close"}
-        self._agent, self._tasks = chat.agent, chat.state.tasks
+        self._agent, self._tasks = chat.agent, chat.tasks
         self._list = OptionList(_options(chat.agent))
         self._output: Sequence[Block] = ()
         self._rows_below = 0
@@ -109,9 +114,57 @@ async def jobs(chat: Chat, _: str) -> None:
     if chat.agent.jobs() or chat.agent.subagents():
         await chat.view.open(JobList(chat))
     else:
-        chat.state.flash("There are no jobs or subagents")
+        chat.flash("There are no jobs or subagents")
 
 
 async def background(chat: Chat, _: str) -> None:
     if not chat.agent.move_to_background():
-        chat.state.flash("There is no command to move to the background")
+        chat.flash("There is no command to move to the background")
+
+
+class SideAnswer(Pager):
+    """The answer to `/btw`, as it arrives."""
+
+    is_animated = True
+
+    def __init__(self, question: str) -> None:
+        self._question = TextBlock(one_line(question, 200), STRONG)
+        super().__init__("Side question", [self._question])
+        self.hints = {"Esc": "cancel"}
+        self._text = ""
+
+    def show(self, event: events.Event) -> None:
+        if isinstance(event, events.TextDelta | events.Retrying):
+            self._set_text(self._text + event.delta if isinstance(event, events.TextDelta) else "")
+
+    def finish(self, answering: asyncio.Future[str]) -> None:
+        if answering.cancelled() or answering.exception():
+            self.close()
+            return
+        self._set_text(answering.result())
+        self.is_animated, self.hints = False, {"Esc": "close; this is not kept"}
+        self.redraw()
+
+    def press(self, key: str) -> bool:
+        is_early = self.is_animated and key in ("enter", "q", "question_mark")  # These would close it.
+        return is_early or super().press(key)
+
+    def draw(self, width: int, height: int) -> Layout:
+        waiting = [Row([Segment("Answering", MUTED)], [spinner()])] if self.is_animated else []
+        return Layout(super().draw(width, height - len(waiting)).above, waiting)
+
+    def _set_text(self, text: str) -> None:
+        self._text = text
+        self._body.replace([self._question, AnswerBlock(text)] if text.strip() else [self._question])
+
+
+async def btw(chat: Chat, typed: str) -> None:
+    dialog = SideAnswer(typed)
+    answering = asyncio.ensure_future(chat.agent.btw(chat.pastes.unfold(typed), dialog.show))
+    answering.add_done_callback(dialog.finish)
+    try:
+        await chat.view.open(dialog)
+    finally:
+        answering.cancel()
+    if answering.done():
+        answering.result()  # A failure is reported, and the question returns to the editor.

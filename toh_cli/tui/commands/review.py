@@ -1,4 +1,4 @@
-"""`/diff`: review what the session changed, take back a file, and turn remarks into the next prompt.
+"""Reviews of what changed: the user's own with `/diff`, and the model's with `/review`.
 
 Only the lines in view are laid out, so the size of a diff does not matter.
 """
@@ -13,6 +13,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
 
 from toh_cli.core.errors import TohError
+from toh_cli.core.events import Finding
 from toh_cli.core.messages import FileChange
 from toh_cli.core.text import exact_start, one_line, plural
 from toh_cli.render.diff import BETWEEN_HUNKS, DiffLayout, DiffLine, change_counts
@@ -36,7 +37,7 @@ from toh_cli.tui.commands.changes import ask_and_apply, describe_failures, for_s
 from toh_cli.tui.dialogs import Dialog, Layout, MenuItem, Option, TextPrompt
 from toh_cli.tui.drafts import PasteStore
 from toh_cli.tui.drawing import POINTER, filled, padded, rule, spread
-from toh_cli.tui.pickers import Picker
+from toh_cli.tui.pickers import Checklist, Picker
 
 Action = Literal["remark", "revert", "find"]
 Remarks = dict[DiffLine, str]
@@ -287,7 +288,7 @@ async def diff(chat: Chat, scope: str) -> None:
     # A turn that begins meanwhile does not change what is under review.
     turns = await for_session(chat, partial(history.standing_turns, last_turn=bool(scope)))
     if not (changes := await asyncio.to_thread(_masked_changes, chat, turns)):
-        chat.state.flash("The last turn changed no files" if scope else "This session has changed no files")
+        chat.flash("The last turn changed no files" if scope else "This session has changed no files")
         return
     screen = ReviewScreen(changes, "the last turn" if scope else "this session")
     try:
@@ -301,7 +302,7 @@ async def diff(chat: Chat, scope: str) -> None:
                     break
                 screen.set_changes(changes)
     finally:
-        chat.state.restore_drafts("\n\n".join(_paragraphs(screen.remarks, chat.state.pastes)))
+        chat.restore_drafts("\n\n".join(_paragraphs(screen.remarks, chat.pastes)))
 
 
 def _masked_changes(chat: Chat, turns: list[Checkpoint]) -> list[FileChange]:
@@ -335,22 +336,20 @@ async def _find(chat: Chat, screen: ReviewScreen) -> None:
 async def _revert(chat: Chat, path: str, turn_ids: list[str]) -> bool:
     """Whether the turns' changes to the file are gone."""
     if chat.agent.is_busy:
-        chat.state.flash("A file can be reverted once the turn has ended")
+        chat.flash("A file can be reverted once the turn has ended")
         return False
     name = one_line(path, 200)
     try:
-        plan = await asyncio.to_thread(
-            undo.plan_revert, chat.state.root, chat.agent.session.id, turn_ids, path
-        )
+        plan = await asyncio.to_thread(undo.plan_revert, chat.root, chat.agent.session.id, turn_ids, path)
         if not (plan.effects or plan.conflicts or plan.kept or plan.uncovered):
-            chat.state.flash("It is already as it was before")
+            chat.flash("It is already as it was before")
             return False
         outcome = await ask_and_apply(
             chat, plan, f"Revert {name}", "Revert it", MenuItem("n", "Cancel", "leave")
         )
     except TohError as error:
-        chat.state.report(error)
-        chat.state.flash(error.message)
+        chat.report(error)
+        chat.flash(error.message)
         return False
     if outcome and outcome.failures:
         chat.note(describe_failures(outcome).strip())
@@ -375,3 +374,38 @@ def _paragraphs(remarks: dict[str, Remarks], pastes: PasteStore) -> Iterator[str
 def _place(path: str, line: DiffLine) -> str:
     where = f" (removed line {line.number})" if line.sign == "-" else f":{line.number}" if line.sign else ""
     return exact_start(path, 500) + where
+
+
+async def review(chat: Chat, typed: str) -> None:
+    from toh_cli.agent.review import review_for
+    from toh_cli.render.review import FindingBlock, findings_in, format_finding
+
+    if not await chat.offer_setup():
+        return
+    chat.view.transcript.follow()
+    result = await chat.wait("Reviewing", review_for(chat.agent, typed, chat.view.transcript.show))
+    if result and result.exception:
+        raise result.exception
+    if not (result and result.steps):
+        return
+    findings = findings_in(result)
+    for finding in findings:
+        chat.note(FindingBlock(finding))
+    if not findings:
+        chat.note("The review found nothing to fix.")
+    elif chosen := await _choose_findings(chat, findings):
+        listed = "\n\n".join(format_finding(finding) for finding in findings if finding in chosen)
+        chat.restore_drafts(f"A review found these. Check each, and fix it if it is real:\n\n{listed}")
+
+
+async def _choose_findings(chat: Chat, findings: list[Finding]) -> set[Finding] | None:
+    from toh_cli.render.review import place_of, title_of
+
+    options = [
+        Option(each, title_of(each), note=place_of(each), group=each.severity.title()) for each in findings
+    ]
+    title = f"{plural(len(findings), 'finding')}: tick those to fix"
+    await chat.view.typing_pause()
+    return await chat.view.open(
+        Checklist(title, options, {each for each in findings if each.severity != "low"})
+    )

@@ -5,6 +5,7 @@ import asyncio
 from toh_cli.config.editing import editing_settings
 from toh_cli.core.errors import TohError
 from toh_cli.render.feed import blocks_of
+from toh_cli.tui import THEME_NAMES
 from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Dialog, Field, Option, Pager, TextPrompt
 from toh_cli.tui.document import MAX_MATCHES
@@ -12,7 +13,6 @@ from toh_cli.tui.drafts import TAG
 from toh_cli.tui.drawing import Listing
 from toh_cli.tui.external import edit_text, print_and_wait
 from toh_cli.tui.pickers import Picker
-from toh_cli.tui.themes import THEMES
 from toh_cli.tui.transcript import Transcript
 
 SHORTCUTS = {
@@ -98,8 +98,8 @@ async def theme(chat: Chat, typed: str) -> None:
         view.theme_name = name
 
     options = [
-        Option(name, name, "the terminal's own colours" if each.ansi else "", current=name == before)
-        for name, each in THEMES.items()
+        Option(name, name, "the terminal's own colours" if name == "auto" else "", current=name == before)
+        for name in THEME_NAMES
     ]
     name = typed or await view.open(Picker("Theme", options, on_point=apply))
     apply(name or before)
@@ -110,7 +110,7 @@ async def theme(chat: Chat, typed: str) -> None:
 async def mouse(chat: Chat, _: str) -> None:
     chat.view.captures_mouse = captures = not chat.view.captures_mouse
     await asyncio.to_thread(_save_setting, "mouse", captures)
-    chat.state.flash("Mouse capture is on" if captures else "Mouse capture is off")
+    chat.flash("Mouse capture is on" if captures else "Mouse capture is off")
 
 
 def _save_setting(name: str, value: object) -> None:
@@ -151,7 +151,7 @@ async def enhance(chat: Chat, typed: str) -> None:
     original = typed or draft or await view.open(TextPrompt("Enhance", placeholder="A rough prompt"))
     if not original:
         return
-    chat.state.remember(original)
+    chat.remember(original)
     max_tokens = _MAX_ENHANCE_TOKENS + len(original)
     request = chat.agent.generate_text(_ENHANCE_PROMPT, original, max_tokens=max_tokens)
     if (better := await chat.wait("Rewriting the prompt", request)) == "":
@@ -159,22 +159,22 @@ async def enhance(chat: Chat, typed: str) -> None:
     if view.draft == original:
         view.draft = ""
     if better is None:
-        chat.state.restore_drafts(original)
+        chat.restore_drafts(original)
     else:
         lost_tags = [tag for tag in TAG.findall(original) if tag not in better]
-        chat.state.restore_drafts(" ".join([better, *lost_tags]))
-        chat.state.flash("Rewritten; your own words are under ↑")
+        chat.restore_drafts(" ".join([better, *lost_tags]))
+        chat.flash("Rewritten; your own words are under ↑")
 
 
 async def history(chat: Chat, query: str) -> None:
-    options = [Option(text, text[:200], keywords=text) for text in reversed(chat.state.history.prompts)]
+    options = [Option(text, text[:200], keywords=text) for text in reversed(chat.history.prompts)]
     if prompt := await chat.view.open(Picker("Earlier prompts", options, query=query)):
-        chat.state.remember(chat.view.draft)
-        chat.view.draft = chat.state.pastes.fold_if_huge(prompt)
+        chat.remember(chat.view.draft)
+        chat.view.draft = chat.pastes.fold_if_huge(prompt)
 
 
 async def editor(chat: Chat, _: str) -> None:
-    view, pastes = chat.view, chat.state.pastes
+    view, pastes = chat.view, chat.pastes
     with view.suspended():
         edited = await edit_text(pastes.unfold(view.draft), chat.agent.redactor.environment())
     view.draft = pastes.fold_if_huge(edited)

@@ -5,12 +5,11 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
-from pathlib import Path
 
 from toh_cli.core.errors import TohError
-from toh_cli.core.events import Finding
-from toh_cli.core.messages import AssistantMessage, Message, Text, UserMessage
+from toh_cli.core.messages import AssistantMessage, Message, UserMessage
 from toh_cli.core.options import Options
+from toh_cli.core.paths import working_folder
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import one_line, plural
 from toh_cli.render.export import save_export
@@ -19,10 +18,11 @@ from toh_cli.render.notices import NoticeBlock, PromptBlock
 from toh_cli.render.rows import Row, rows_of
 from toh_cli.sessions import store
 from toh_cli.sessions.store import SessionInfo, search_sessions
+from toh_cli.tui import ChatStart
 from toh_cli.tui.chat import Chat
-from toh_cli.tui.dialogs import Option, TextPrompt, confirmation
+from toh_cli.tui.dialogs import Option, TextPrompt
 from toh_cli.tui.drawing import TextBlock
-from toh_cli.tui.pickers import Checklist, Picker
+from toh_cli.tui.pickers import Picker
 
 _MAX_PROMPT_PREVIEW, _MAX_REPLY_PREVIEW = 140, 1500  # Characters.
 _SEARCH_DELAY = 0.15
@@ -31,19 +31,19 @@ _AGES = ((86_400 * 365, "y"), (86_400 * 30, "mo"), (86_400, "d"), (3600, "h"), (
 
 
 async def new(chat: Chat, _: str) -> None:
-    chat.switch_to(store.new_session(chat.state.root, chat.state.stored))
+    chat.switch_to(store.new_session(chat.root, chat.is_stored))
 
 
 async def resume(chat: Chat, query: str, *, as_at_start: bool = False) -> None:
     everywhere = await asyncio.to_thread(store.list_sessions)
     others = [info for info in everywhere if info.id != chat.agent.session.id]
     if not others:
-        chat.state.flash("There is no other session to resume")
+        chat.flash("There is no other session to resume")
         return
     named = next((info for info in others if info.id == query), None)
     if info := named or await chat.view.open(SessionPicker(chat, others, query)):
-        root = chat.state.root
-        session = await asyncio.to_thread(store.open_session, info.id, root, chat.state.stored)
+        root = chat.root
+        session = await asyncio.to_thread(store.open_session, info.id, root, chat.is_stored)
         chat.switch_to(session, as_at_start=as_at_start)
         if info.folder != str(root):
             notice = f"This session began in {info.folder}. Its tools now work in this folder."
@@ -54,7 +54,7 @@ class SessionPicker(Picker[SessionInfo]):
     """Titles are searched at once, and then the messages, which means reading every log."""
 
     def __init__(self, chat: Chat, sessions: Sequence[SessionInfo], query: str) -> None:
-        self._tasks, self._here = chat.state.tasks, str(chat.state.root)
+        self._tasks, self._here = chat.tasks, str(chat.root)
         self._sessions = sorted(sessions, key=lambda info: info.folder != self._here)
         self._search: asyncio.Task[None] | None = None
         self._redactor = chat.agent.redactor
@@ -118,25 +118,25 @@ def _age(moment: float) -> str:
 
 
 async def fork(chat: Chat, title: str) -> None:
-    original, old_title = chat.agent.session, chat.state.status.title
+    original, old_title = chat.agent.session, chat.status.title
     if not original.context:
-        chat.state.flash("There is nothing to fork yet")
+        chat.flash("There is nothing to fork yet")
         return
-    chat.switch_to(await asyncio.to_thread(store.fork_session, original, chat.state.stored))
-    await chat.title.set(title or f"{old_title or chat.state.status.title} (fork)")
+    chat.switch_to(await asyncio.to_thread(store.fork_session, original, chat.is_stored))
+    await chat.title.set(title or f"{old_title or chat.status.title} (fork)")
     how_to_return = f" The original stays as it was: /resume {original.id}" if original.is_stored else ""
     chat.note(f"This is now a fork.{how_to_return}")
 
 
 async def rename(chat: Chat, title: str) -> None:
-    prompt = TextPrompt("Rename this session", text=chat.state.status.title)
+    prompt = TextPrompt("Rename this session", text=chat.status.title)
     if named := title or await chat.view.open(prompt):
         await chat.title.set(named)
 
 
 async def copy(chat: Chat, which: str) -> None:
     if not (reply := _last_reply(reversed(chat.agent.session.context))):
-        chat.state.flash("There is no reply to copy yet")
+        chat.flash("There is no reply to copy yet")
     elif text := await _code_block(chat, reply, which) if which else reply:
         chat.view.copy(text)
 
@@ -167,72 +167,34 @@ async def _code_block(chat: Chat, reply: str, which: str) -> str | None:
 async def export(chat: Chat, name: str) -> None:
     session = chat.agent.session
     if not session.context:
-        chat.state.flash("There is nothing to export yet")
+        chat.flash("There is nothing to export yet")
         return
     name = name.strip("\"'") or f"toh-{session.id}.md"
-    path = chat.state.root / os.path.expanduser(name)
-    if not path.exists() or await chat.view.open(confirmation("Export", [f"{name} exists."], "Replace it")):
+    path = chat.root / os.path.expanduser(name)
+    if not path.exists() or await chat.confirm("Export", [f"{name} exists."], "Replace it"):
         await asyncio.to_thread(save_export, session, path, chat.agent.redactor)
         chat.note(f"Exported to {name}")
-
-
-async def review(chat: Chat, typed: str) -> None:
-    from toh_cli.agent.review import review_for
-    from toh_cli.render.review import FindingBlock, findings_in, format_finding
-
-    if not await chat.offer_setup():
-        return
-    chat.view.transcript.follow()
-    result = await chat.wait("Reviewing", review_for(chat.agent, typed, chat.view.transcript.show))
-    if result and result.exception:
-        raise result.exception
-    if not (result and result.steps):
-        return
-    findings = findings_in(result)
-    for finding in findings:
-        chat.note(FindingBlock(finding))
-    if not findings:
-        chat.note("The review found nothing to fix.")
-    elif chosen := await _choose_findings(chat, findings):
-        listed = "\n\n".join(format_finding(finding) for finding in findings if finding in chosen)
-        chat.state.restore_drafts(f"A review found these. Check each, and fix it if it is real:\n\n{listed}")
-
-
-async def _choose_findings(chat: Chat, findings: list[Finding]) -> set[Finding] | None:
-    from toh_cli.render.review import place_of, title_of
-
-    options = [
-        Option(each, title_of(each), note=place_of(each), group=each.severity.title()) for each in findings
-    ]
-    title = f"{plural(len(findings), 'finding')}: tick those to fix"
-    await chat.view.typing_pause()
-    return await chat.view.open(
-        Checklist(title, options, {each for each in findings if each.severity != "low"})
-    )
 
 
 async def worktree(chat: Chat, typed: str) -> None:
     """The chat closes and opens again there, with the same conversation."""
     from toh_cli.sessions.worktree import Worktree
 
-    agent = chat.agent
-    current = agent.options.get("worktree") or ""
+    agent, current = chat.agent, chat.start.worktree.name if chat.start.worktree else ""
     name = typed or await _choose_worktree(chat, current)
     if name is None or name == current:
         return
-    if running := [job for job in agent.jobs() if job.is_running]:
-        body = [f"That stops {plural(len(running), 'job')} running here."]
-        if not await chat.view.open(confirmation("Move to another checkout?", body, "Move")):
+    if running := sum(job.is_running for job in agent.jobs()):
+        body = [f"That stops {plural(running, 'job')} running here."]
+        if not await chat.confirm("Move to another checkout?", body, "Move"):
             return
-    if name:  # Made here, so that a failure leaves the chat open.
-        opened = await asyncio.to_thread(Worktree.open, Path.cwd(), name)
-        await asyncio.to_thread(opened.close, keep=True)
-    mode = "read-only" if agent.mode == "plan" else agent.mode
-    carried = Options(worktree=name or None, mode=mode, provider=None)
-    if chat.state.status.footer.model:
-        carried |= Options(model=agent.selection.reference, thinking=agent.selection.thinking)
-    chat.state.reopen_with = agent.options | carried
-    chat.state.reopen_prompt = [Text("/mode plan")] if agent.mode == "plan" else []  # It is no option.
+    opened = await asyncio.to_thread(Worktree.open, working_folder(), name) if name else None
+    options = agent.options | Options(cwd=opened.folder if opened else working_folder(), provider=None)
+    if agent.mode != "plan":
+        options["mode"] = agent.mode
+    if chat.status.footer.model:
+        options |= Options(model=agent.selection.reference, thinking=agent.selection.thinking)
+    chat.next_start = ChatStart(options, agent.session, is_planning=agent.mode == "plan", worktree=opened)
     chat.view.exit()
 
 

@@ -38,10 +38,10 @@ from toh_cli.render.setup import (
     price_text,
 )
 from toh_cli.tui.chat import Chat
-from toh_cli.tui.dialogs import Body, Layout, Option, confirmation
+from toh_cli.tui.dialogs import Body, Layout, Option
 from toh_cli.tui.drawing import BLANK, TextBlock, line, phrase, rule
 from toh_cli.tui.pickers import KeyBinding, Picker
-from toh_cli.tui.setup.screen import ChatPrompter, Handler, Screen, ScreenItem, done, warning
+from toh_cli.tui.setup import ChatPrompter, Handler, Screen, ScreenItem, done, warning
 
 _QUESTIONS: dict[str, tuple[str, str, Callable[[str], object]]] = {
     "context_window": ("Context window", "In tokens, such as 131072.", parse_count),
@@ -144,7 +144,7 @@ class ModelSettingsScreen(_ModelScreen):
             await self._save(default_thinking=level)
 
     async def _reset(self) -> None:
-        if await self.chat.view.open(confirmation(f"Forget what you set for {self._id}?", (), "Forget it")):
+        if await self.chat.confirm(f"Forget what you set for {self._id}?", (), "Forget it"):
             await asyncio.to_thread(set_model_override, self.title(), {}, reset=True)
 
 

@@ -29,11 +29,11 @@ from toh_cli.providers.provider import find_provider
 from toh_cli.render.rows import MUTED, Block, Row, literal, wrap
 from toh_cli.render.setup import MARKS, milliseconds, smoke_verdict
 from toh_cli.tui.chat import Chat, preflight_error
-from toh_cli.tui.dialogs import Body, Option, Pager, confirmation
+from toh_cli.tui.dialogs import Body, Option, Pager
 from toh_cli.tui.drawing import TextBlock
 from toh_cli.tui.pickers import Picker
+from toh_cli.tui.setup import ChatPrompter, Outcome, Screen, ScreenItem, done, warning
 from toh_cli.tui.setup.models import ModelPicker, PickerAction, current_model, switch_model
-from toh_cli.tui.setup.screen import ChatPrompter, Outcome, Screen, ScreenItem, done, warning
 from toh_cli.tui.setup.starting import ConnectScreen, host_label, import_providers, status_of
 
 _TEXT_FIELDS = {
@@ -96,12 +96,10 @@ async def delete_key(chat: Chat, id: str) -> None:
     settings = chat.agent.settings
     provider = find_provider(settings, id)
     if provider.auth == "oauth":
-        question = confirmation(f"Sign out of {provider.name}?", (), "Sign out", "Stay signed in")
+        is_sure = await chat.confirm(f"Sign out of {provider.name}?", (), "Sign out", "Stay signed in")
     else:
-        question = confirmation(f"Delete the stored key of {provider.name}?", (), "Delete it", "Keep it")
-    if await chat.view.open(question) and (
-        notes := await chat.wait("Logging out", log_out(chat.agent.http, settings, id))
-    ):
+        is_sure = await chat.confirm(f"Delete the stored key of {provider.name}?", (), "Delete it", "Keep it")
+    if is_sure and (notes := await chat.wait("Logging out", log_out(chat.agent.http, settings, id))):
         ChatPrompter(chat).notify(*notes)
 
 
@@ -228,7 +226,7 @@ class ProviderScreen(_ProviderEditor):
     async def _remove(self) -> None:
         check_removable(self._id)
         body = ["Its key and its models' settings go too. Sessions that used it are kept."]
-        if not await self.chat.view.open(confirmation(f"Remove {self._id}?", body, "Remove it", "Keep it")):
+        if not await self.chat.confirm(f"Remove {self._id}?", body, "Remove it", "Keep it"):
             return
         if (
             notes := await self.chat.wait(
