@@ -3,7 +3,9 @@
 import json
 import sys
 from contextlib import closing
+from inspect import iscoroutinefunction
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 from support.chat import call, calls, says
@@ -17,7 +19,7 @@ from toh_cli.config.settings import load_settings
 from toh_cli.core.messages import Text, UserMessage
 from toh_cli.sessions import store
 from toh_cli.tui.commands import COMMANDS
-from toh_cli.tui.commands.screen import SHORTCUTS
+from toh_cli.tui.commands.view import SHORTCUTS
 
 WRITE = calls(call("write", path="a.txt", content="by the model\n"))
 
@@ -32,6 +34,11 @@ def test_no_two_commands_share_a_name_and_the_manual_has_them_all():
     keys = [key for meanings in SHORTCUTS.values() for key in meanings if "+" in key]
     assert len(names) == len(set(names))
     assert [name for name in (*(f"`/{name}" for name in names), *keys) if name not in manual] == []
+
+
+def test_every_command_names_a_function():
+    for command in COMMANDS:
+        assert iscoroutinefunction(resolve_name(f"toh_cli.tui.commands.{command.run.args[0]}"))
 
 
 async def test_a_mistyped_command_is_not_sent_but_a_path_is(server):

@@ -17,7 +17,6 @@ from textual.widgets.text_area import EditHistory, Selection
 from toh_cli.core.errors import ToolError
 from toh_cli.core.text import occurrences, printable
 from toh_cli.render.rows import ACCENT
-from toh_cli.tools.search import list_files
 from toh_cli.tui.chat import Chat, SlashCommand
 from toh_cli.tui.dialogs import Field, Option, OptionList, fuzzy_matcher
 from toh_cli.tui.drafts import TAG
@@ -226,6 +225,8 @@ def best_paths(query: str, paths: Iterable[str], count: int) -> list[str]:
 
 async def _list_paths(root: Path) -> list[str]:
     """The files, and their folders with a slash at the end."""
+    from toh_cli.tools.search import list_files
+
     try:
         files = [name for name in await list_files(root) if name.isprintable()]
     except ToolError:

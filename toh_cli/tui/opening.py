@@ -16,7 +16,6 @@ from toh_cli.render.setup import InventorySummary
 from toh_cli.tui import ChatStart, questions
 from toh_cli.tui.chat import Chat, View
 from toh_cli.tui.commands import COMMANDS
-from toh_cli.tui.commands.sessions import resume
 
 
 def create_chat(start: ChatStart, view: View) -> Chat:
@@ -58,6 +57,8 @@ async def _prepare(chat: Chat) -> None:
     await chat.ready.wait()
     agent = chat.agent
     if chat.start.with_picker:  # First, since it replaces the transcript and chooses the model.
+        from toh_cli.tui.commands.sessions import resume
+
         try:
             await resume(chat, "", as_at_start=True)
         except TohError as error:

@@ -61,8 +61,8 @@ async def test_every_screen_fits_a_small_window_and_shows_outside_text_literally
             assert screen.app.dock.outer_size.height <= 20
 
 
-async def test_no_screen_is_imported_until_it_is_asked_for():
-    probe = "import sys, toh_cli.tui.opening; print(*(m for m in sys.modules if 'tui.setup' in m))"
+async def test_no_command_is_imported_until_it_is_asked_for():
+    probe = "import sys, toh_cli.tui.opening; print(*(m for m in sys.modules if 'tui.commands.' in m))"
     run = await asyncio.to_thread(
         subprocess.run, [sys.executable, "-c", probe], capture_output=True, text=True
     )

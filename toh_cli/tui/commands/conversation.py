@@ -176,6 +176,10 @@ async def compact(chat: Chat, focus: str) -> None:
     await chat.run_turn(chat.agent.compact(chat.pastes.unfold(focus)), f"/compact {focus}")
 
 
+async def retry(chat: Chat, _: str) -> None:
+    await chat.retry()
+
+
 async def init(chat: Chat, instructions: str) -> None:
     await chat.send(f"{_INIT_PROMPT}\n\n{instructions}".strip())
 

@@ -122,7 +122,7 @@ async def palette(chat: Chat, _: str) -> None:
     options = [
         Option(command, f"/{command.name}", command.summary, keywords=" ".join(command.aliases))
         for command in chat.commands
-        if command.run is not palette
+        if command.name != "palette"
     ]
     if command := await chat.view.open(Picker("Commands", options)):
         chat.submit(f"/{command.name}")

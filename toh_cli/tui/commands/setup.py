@@ -19,11 +19,11 @@ from toh_cli.providers.resolve import choose_model
 from toh_cli.render.rows import BAD, GOOD, MUTED, WARNING
 from toh_cli.render.setup import planned_key
 from toh_cli.tui.chat import Chat, preflight_error
+from toh_cli.tui.commands.models import ModelPicker, PickerAction, current_model, switch_model
 from toh_cli.tui.dialogs import Body, Option, Pager
 from toh_cli.tui.drawing import Listing, TextBlock
 from toh_cli.tui.pickers import Picker
-from toh_cli.tui.setup import ChatPrompter, Handler, Screen, ScreenItem, done, problem, warning
-from toh_cli.tui.setup.models import ModelPicker, PickerAction, current_model, switch_model
+from toh_cli.tui.setup_screen import ChatPrompter, Handler, Screen, ScreenItem, done, problem, warning
 
 _POPULAR = tuple(FIRST_RUN.values())
 _PROGRAM_NAMES = {

@@ -29,12 +29,12 @@ from toh_cli.providers.provider import find_provider
 from toh_cli.render.rows import MUTED, Block, Row, literal, wrap
 from toh_cli.render.setup import MARKS, milliseconds, smoke_verdict
 from toh_cli.tui.chat import Chat, preflight_error
+from toh_cli.tui.commands.models import ModelPicker, PickerAction, current_model, switch_model
+from toh_cli.tui.commands.setup import ConnectScreen, host_label, import_providers, status_of
 from toh_cli.tui.dialogs import Body, Option, Pager
 from toh_cli.tui.drawing import TextBlock
 from toh_cli.tui.pickers import Picker
-from toh_cli.tui.setup import ChatPrompter, Outcome, Screen, ScreenItem, done, warning
-from toh_cli.tui.setup.models import ModelPicker, PickerAction, current_model, switch_model
-from toh_cli.tui.setup.starting import ConnectScreen, host_label, import_providers, status_of
+from toh_cli.tui.setup_screen import ChatPrompter, Outcome, Screen, ScreenItem, done, warning
 
 _TEXT_FIELDS = {
     "name": ("Name", "What lists call it. Its id stays as it is."),

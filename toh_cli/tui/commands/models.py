@@ -41,7 +41,7 @@ from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Body, Layout, Option
 from toh_cli.tui.drawing import BLANK, TextBlock, line, phrase, rule
 from toh_cli.tui.pickers import KeyBinding, Picker
-from toh_cli.tui.setup import ChatPrompter, Handler, Screen, ScreenItem, done, warning
+from toh_cli.tui.setup_screen import ChatPrompter, Handler, Screen, ScreenItem, done, warning
 
 _QUESTIONS: dict[str, tuple[str, str, Callable[[str], object]]] = {
     "context_window": ("Context window", "In tokens, such as 131072.", parse_count),
@@ -347,7 +347,7 @@ class ModelPicker:
         return options
 
 
-async def refresh_command(chat: Chat, _: str) -> None:
+async def refresh_models(chat: Chat, _: str) -> None:
     """Refresh the catalog, and the list of the provider in use."""
     in_use = current_model(chat).partition("/")[0]
     providers = [provider for provider in usable_providers(chat.agent.settings) if provider.id == in_use]
