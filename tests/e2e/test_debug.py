@@ -12,7 +12,7 @@ from toh_cli.cli.flags import COMMANDS
 BROKEN_FIND = """
 import os
 from toh_cli.__main__ import main
-from toh_cli.tools.find import FindTool
+from toh_cli.tools.file_tools import FindTool
 
 async def broken_run(*_):
     raise RuntimeError(os.environ["DEEPSEEK_API_KEY"])

@@ -7,8 +7,8 @@ from support.tools import make_files
 
 from toh_cli.core.diffs import describe_change
 from toh_cli.core.errors import ToolError
-from toh_cli.tools.edit import EditArguments, EditTool
-from toh_cli.tools.file_tool import TextFile
+from toh_cli.tools.changes import TextFile
+from toh_cli.tools.file_tools import EditArguments, EditTool
 
 BOM = b"\xef\xbb\xbf"
 EDITS = {
@@ -91,7 +91,8 @@ async def test_a_link_stays_a_link_and_the_mode_is_kept(tools, workspace):
 
 def revise(arguments, file, redactor):
     [edit] = EditTool().file_edits(arguments)
-    return edit.revise(file, redactor)
+    edit.revise(file, redactor)
+    return file
 
 
 def random_text(rng, most):
@@ -113,7 +114,7 @@ async def test_any_exact_edit_is_a_plain_replacement_in_the_files_own_format(too
                 revise(arguments, file, redactor)
         else:
             expected = bom + text.replace(old, new).replace("\n", ending).encode()
-            assert file.encode(revise(arguments, file, redactor).text) == expected
+            assert revise(arguments, file, redactor).encode() == expected
 
 
 async def test_any_loose_edit_changes_no_other_text(tools):

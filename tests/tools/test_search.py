@@ -1,8 +1,7 @@
 import os
-import re
 
 import pytest
-from support.program import installed, needs
+from support.program import installed
 from support.tools import git, make_files
 
 from toh_cli.core.events import ApprovalResponse
@@ -22,30 +21,28 @@ FILES = {
 }
 IGNORED = {"build/out.py": "TOKEN\n", "gen.py": "TOKEN\n"}
 SECRETS = "[Skipped secret files. Give one as `path` to ask for it.]"
-PROGRAMS = {"rg": ["rg", "find"], "git": ["git", "find"], "plain": ["grep", "find"]}
 
 
 @pytest.fixture(autouse=True)
 def enough_time_for_skipped_files(monkeypatch):
     """A busy machine must not change what an empty result says."""
-    monkeypatch.setattr("toh_cli.tools.search._SKIPPED_TIMEOUT", 30)
+    monkeypatch.setattr("toh_cli.tools.search_results._SKIPPED_TIMEOUT", 30)
 
 
 async def output(tools, name, pattern, **more):
     return (await tools(name, pattern=pattern, **more)).output
 
 
-@pytest.fixture(params=["rg in a repository", "rg alone", "git in a repository", "git alone", "plain alone"])
+@pytest.fixture(params=["rg in a repository", "rg alone", "toh in a repository", "toh alone"])
 def search(request, open_tools, workspace, tmp_path, monkeypatch):
-    """Tools in `ask` mode on a machine that has only some programs."""
-    kind = request.param.split()[0]
-    make_files(workspace, FILES | ({} if kind == "plain" else IGNORED))
+    """Tools in `ask` mode on a machine that has ripgrep, or no program at all."""
+    make_files(workspace, FILES | IGNORED)
     if request.param.endswith("repository"):
         git(workspace, "init", "-q")
         git(workspace, "add", "src")
     (tmp_path / "bin").mkdir()
-    for name in PROGRAMS[kind]:
-        (tmp_path / "bin" / name).symlink_to(installed(name))
+    if request.param.startswith("rg"):
+        (tmp_path / "bin/rg").symlink_to(installed("rg"))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     return open_tools("ask")
 
@@ -101,8 +98,8 @@ async def test_a_search_follows_no_link_out_of_the_workspace(search, workspace, 
 
 
 async def test_a_slow_look_at_skipped_files_is_given_up(tools, monkeypatch):
-    monkeypatch.setattr("toh_cli.tools.search._SKIPPED_TIMEOUT", 0)
-    assert "Skipped ignored or binary files. " in await output(tools, "grep", "needle")
+    monkeypatch.setattr("toh_cli.tools.search_results._SKIPPED_TIMEOUT", 0)
+    assert "ignored or binary files. To search" in await output(tools, "grep", "needle")
 
 
 async def test_a_large_repository_is_not_searched_twice(tools, workspace, monkeypatch):
@@ -198,7 +195,8 @@ async def test_grep_matches_in_any_encoding_and_line_ending(search, workspace):
     assert await output(search, "grep", '"Gr....e"') == f"No matches.\n{SECRETS}"
     make_files(workspace, {"wide": text.encode("utf-16")})
     for where in ({"glob": "wide"}, {"path": "wide"}):
-        assert re.search("wide:1:log|UTF-16 files: wide", await output(search, "grep", "log", **where))
+        for pattern in ("log", "ö"):
+            assert await output(search, "grep", pattern, **where) == f"wide:1:{text.strip()}"
 
 
 async def test_grep_shows_context_but_none_from_a_secret_file(search, workspace):
@@ -234,10 +232,9 @@ async def test_a_match_in_a_one_line_bundle_is_cut(search, workspace):
     assert len(output) < 400
 
 
-@needs("rg")
-async def test_a_long_line_is_shown_around_its_match(tools, workspace):
+async def test_a_long_line_is_shown_around_its_match(search, workspace):
     (workspace / "notes.md").write_text("é" * 1000 + " needle " + "x" * 1000)
-    output = (await tools("grep", pattern="needle")).output
+    output = (await search("grep", pattern="needle")).output
     assert "é needle x" in output
     assert len(output) < 400
 
@@ -249,6 +246,22 @@ async def test_a_secret_file_is_searched_only_with_permission(open_tools, worksp
     assert ".env:1:TOKEN=[redacted]" in (await approving("grep", pattern="TOKEN", path=".env")).output
     assert ".env" not in (await approving("grep", pattern="TOKEN", path="..")).output
     assert ".env:1:TOKEN=[redacted]" in (await open_tools("full")("grep", pattern="TOKEN")).output
+
+
+async def test_the_users_global_rules_and_a_nested_repositorys_own_count(search, workspace, tmp_path):
+    make_files(tmp_path, {"user/.gitconfig": "[core]\n\texcludesFile = ~/mine\n", "user/mine": "*.tmp\n"})
+    files = ("a.tmp", "lib/b.tmp", "lib/c", "lib/d")
+    make_files(workspace, dict.fromkeys(files, "needle") | {"lib/.gitignore": "*\n!c\n"})
+    assert await output(search, "grep", "needle") == "lib/c:1:needle"
+    assert (await output(search, "find", "*.tmp")).startswith("No files match.")
+
+
+async def test_perls_syntax_means_the_same_whichever_program_searches(search, workspace):
+    make_files(workspace, {"p": "x\n" * 40_000 + "Ab1 é\nend"})
+    for pattern in (r"[[:upper:]]b\d", r"\p{Lu}b", r"\w(?<=é)$", r"\AAb", r"(?P<n>b)1\s"):
+        found = await output(search, "grep", pattern, path="p", context=1)
+        assert found == "p-40000-x\np:40001:Ab1 é\np-40002-end"
+    assert await output(search, "grep", r"é\s+end", path="p") == "No matches."
 
 
 async def test_too_many_results_are_said_to_be_cut(tools, workspace):
@@ -283,11 +296,10 @@ async def test_find_lists_links_without_following_them(open_tools, workspace, in
     assert (await open_tools("ask")("find", pattern="*")).output.split() == ["AGENTS.md", "CLAUDE.md", "docs"]
 
 
-@needs("rg")
-async def test_a_match_far_along_a_line_is_shown_and_masked(tools, workspace):
+async def test_a_match_far_along_a_line_is_shown_and_masked(search, workspace):
     line = "x " * 25_000 + "hunter2hunter2 needle" + " y" * 25_000
     make_files(workspace, {"a.json": f"first\n{line}\n", ".env": "API_KEY=hunter2hunter2\n"})
-    found = await output(tools, "grep", "needle")
+    found = await output(search, "grep", "needle")
     assert "x [redacted] needle y" in found
     assert len(found) < 400
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Container
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +12,16 @@ from toh_cli.core.git import git_folders
 from toh_cli.core.storage import read_small_text
 
 _GLOB_PARTS = r"\\.|(?<![^/])\*\*/|(?<=/)\*\*$|\*+|\[[!^]?\]?[^\]]*\]|."
+_EXCLUDES_FILE = r'(?im)^\s*excludesfile\s*=\s*"?([^"\n]*[^"\s])'
 _GLOB_MEANINGS = {"**/": "(?:.*/)?", "**": ".+", "?": "[^/]"}
 
 
 class RuleFile(NamedTuple):
     folder: str  # That the rules are relative to, with a slash at its end.
     lines: list[str]  # The last rule first.
-    pattern: re.Pattern[str]  # Has a group for each.
+    # Each has a group for every line. Most rules concern a name alone, which is far quicker to match.
+    by_name: re.Pattern[str]
+    by_path: re.Pattern[str]
 
 
 class IgnoreRules:
@@ -28,9 +32,7 @@ class IgnoreRules:
         self._existing = existing
         outer: list[RuleFile] = []
         if top := paths.repository_root(root):
-            settings = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
-            files = (settings / "git/ignore", git_folders(top)[1] / "info/exclude")
-            outer = [rules for file in files for rules in read_rules(file, top)]
+            outer = repository_rules(top)
             for folder in reversed(paths.up_to_repository_root(root)[1:]):
                 outer += read_rules(folder / ".gitignore", folder)
             # Rules that ignore the workspace itself say nothing about what matters in it.
@@ -55,20 +57,41 @@ class IgnoreRules:
 
 def verdict(path: str, rule_files: list[RuleFile], *, default: bool = False) -> bool:
     """Whether the last rule that matches ignores it. A folder's path ends in a slash."""
-    for folder, lines, pattern in reversed(rule_files):
-        if path.startswith(folder) and (match := pattern.fullmatch(path, len(folder))):
-            return not lines[(match.lastindex or 0) - 1].startswith("!")
+    name = path.rfind("/", 0, -1) + 1
+    for folder, lines, by_name, by_path in reversed(rule_files):
+        if path.startswith(folder):
+            matches = (by_name.fullmatch(path, name), by_path.fullmatch(path, len(folder)))
+            if any(matches):
+                return not lines[min(each.lastindex or 0 for each in matches if each) - 1].startswith("!")
     return default
+
+
+def repository_rules(top: Path) -> list[RuleFile]:
+    """The user's global rules, and the repository's own that are not checked in."""
+    settings = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
+    configured = "\n".join(map(read_small_text, (f"{settings}/config", os.path.expanduser("~/.gitconfig"))))
+    *_, users = str(settings / "ignore"), *re.findall(_EXCLUDES_FILE, configured)
+    files = (os.path.expanduser(users), git_folders(top)[1] / "info/exclude")
+    return [rules for file in files for rules in read_rules(file, top)]
 
 
 def read_rules(file: Path | str, folder: Path | str) -> list[RuleFile]:
     lines = [line.rstrip(" ") for line in reversed(read_small_text(file).splitlines())]
     lines = [line for line in lines if line.strip("!/") and not line.startswith("#")]
-    pattern = "|".join(f"({_translate(line.removeprefix('!'))})" for line in lines)
+    return [RuleFile(os.path.join(folder, ""), lines, *_compile(tuple(lines)))] if lines else []
+
+
+@lru_cache(maxsize=256)
+def _compile(lines: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    def pattern(*, for_paths: bool) -> re.Pattern[str]:
+        rules = (line.removeprefix("!") for line in lines)
+        options = (_translate(rule) if ("/" in rule.rstrip("/")) == for_paths else "\0" for rule in rules)
+        return re.compile("|".join(f"{option}()" for option in options), re.DOTALL)
+
     try:
-        return [RuleFile(os.path.join(folder, ""), lines, re.compile(pattern, re.DOTALL))] if lines else []
+        return pattern(for_paths=False), pattern(for_paths=True)
     except re.error:
-        return []
+        return re.compile("\0"), re.compile("\0")
 
 
 def _translate(rule: str) -> str:
@@ -82,6 +105,5 @@ def _translate(rule: str) -> str:
         return "[^/]*" if part[0] == "*" else re.escape(part[-1])
 
     glob = rule.rstrip("/")
-    anywhere = "" if "/" in glob else "(?:.*/)?"
     ending = "/" if rule.endswith("/") else "/?"
-    return f"{anywhere}{re.sub(_GLOB_PARTS, meaning, glob.removeprefix('/'))}(?<!/){ending}"
+    return f"{re.sub(_GLOB_PARTS, meaning, glob.removeprefix('/'))}(?<!/){ending}"

@@ -50,6 +50,8 @@ def _widen(pattern: str) -> str:
 def _matches(segments: _Segments, names: list[str]) -> bool:
     if (last := segments[-1]) and not last(names[-1]):
         return False
+    if len(segments) == 2 and segments[0] is None:  # The usual case, such as `*.py`.
+        return True
     reached = {0}  # How many names the segments so far can have consumed.
     for segment in segments:
         if segment is None:

@@ -1,6 +1,7 @@
 """OpenAI's `*** Begin Patch` format, in which a hunk is placed by its context and not by line numbers."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby, pairwise
@@ -9,17 +10,9 @@ from msgspec import Struct
 
 from toh_cli.core.errors import ToolError
 from toh_cli.core.text import one_line, plural
-from toh_cli.tools.file_tool import FileEdit, Revision, TextFile
+from toh_cli.tools.changes import FileEdit, TextFile, write_file
 from toh_cli.tools.masking import ResultRedactor
-from toh_cli.tools.replacements import (
-    Replacement,
-    line_replacement,
-    nearest_lines,
-    reindent,
-    replace_in,
-    split_lines,
-)
-from toh_cli.tools.write import write_file
+from toh_cli.tools.replacements import Lines, Replacement, nearest_lines, reindent, replace_in
 
 _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2011\u00a0", "''\"\"--- ")
 # How lines are compared, from the strictest way to the loosest.
@@ -38,34 +31,32 @@ class _Hunk(Struct):
 
 
 def parse_patch(patch: str) -> list[FileEdit]:
-    pattern = r"(?ms)^\s*\*\*\* Begin Patch[ \t]*\n(.*)^\*\*\* End Patch"
+    pattern = r"(?ms)^[ \t]*\*\*\* Begin Patch[ \t]*\n(.*)^\*\*\* End Patch"
     if not (body := re.search(pattern, patch.replace("\r\n", "\n"))):
-        raise ToolError("A patch starts with the line `*** Begin Patch` and ends with `*** End Patch`.")
+        advice = "Start it with the line `*** Begin Patch`, and end it with `*** End Patch`."
+        raise ToolError("The patch is incomplete, or in another format.", advice)
     sections = re.sub(r"(?m)^\*\*\* (Begin|End) Patch[ \t]*\n", "", body[1])  # Several may be joined.
     lead, *parts = re.split(r"(?m)^\*\*\* (Add|Update|Delete) File: *(.*\S)[ \t]*\n", sections)
     if lead.strip() or not parts:
         advice = "Start each file with `*** Update File: PATH`, or the same with Add or Delete."
         raise ToolError("The patch does not start with a file.", advice)
-    edits = []
-    for action, path, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
-        lines = split_lines(text.rstrip("\n"))
-        if action == "Update":
-            has_move = text.startswith("*** Move to:")
-            target = lines.pop(0).partition(":")[2].strip() if has_move else None
-            hunks = _parse_hunks(path, lines)
-            if not (target or any(line[0] != " " for hunk in hunks for line in hunk.lines)):
-                raise ToolError(f"The patch for {path} has no line that starts with - or +.")
-            edits.append(FileEdit(path, partial(_apply_hunks, hunks), move_to=target))
-        elif action == "Delete":
-            edits.append(FileEdit(path, None))
-        else:
-            lines = [line for line in lines if line != "*** End of File"]
-            if wrong := next((line for line in lines if line[:1] not in ("+", "")), None):
-                raise ToolError(
-                    f"Each line of the new {path} must start with +, unlike: {one_line(wrong, 80)}"
-                )
-            edits.append(write_file(path, "".join(f"{line[1:]}\n" for line in lines)))
-    return edits
+    return list(map(_file_edit, parts[::3], parts[1::3], parts[2::3]))
+
+
+def _file_edit(action: str, path: str, text: str) -> FileEdit:
+    lines = Lines(text.rstrip("\n"))[:]
+    if action == "Delete":
+        return FileEdit(path, None)
+    if action == "Add":
+        lines = [line for line in lines if line != "*** End of File"]
+        if wrong := next((line for line in lines if line[:1] not in ("+", "")), None):
+            raise _malformed(path, "Each line of a new file must start with +", wrong)
+        return write_file(path, "".join(f"{line[1:]}\n" for line in lines))
+    target = lines.pop(0).partition(":")[2].strip() if text.startswith("*** Move to:") else None
+    hunks = _parse_hunks(path, lines)
+    if not (target or any(line[0] != " " for hunk in hunks for line in hunk.lines)):
+        raise ToolError(f"The patch changes nothing in {path}.", "It has no line that starts with - or +.")
+    return FileEdit(path, partial(_apply_hunks, hunks), move_to=target)
 
 
 def _parse_hunks(path: str, lines: list[str]) -> list[_Hunk]:
@@ -81,73 +72,83 @@ def _parse_hunks(path: str, lines: list[str]) -> list[_Hunk]:
         elif line[:1] in " -+":
             hunks[-1].lines.append(line or " ")
         elif not line.startswith("\\ No newline"):
-            raise ToolError(f"A line for {path} starts with none of space, - and +: {one_line(line, 80)}")
+            raise _malformed(path, "Each line of a hunk must start with a space, - or +", line)
     return [hunk for hunk in hunks if hunk.lines]
 
 
-def _apply_hunks(hunks: list[_Hunk], file: TextFile, redactor: ResultRedactor) -> Revision:
+def _malformed(path: str, rule: str, line: str) -> ToolError:
+    return ToolError(f"The patch for {path} is malformed.", f"{rule}, unlike: {one_line(line, 80)}")
+
+
+def _apply_hunks(hunks: list[_Hunk], file: TextFile, redactor: ResultRedactor) -> str:
     if "\r" in file.text and "\n" not in file.text:
         raise ToolError(f"The lines of {file.name} end in a lone CR.", "Change it with a command.")
 
     def find(text: str) -> list[Replacement]:
-        lines, position = split_lines(text), 0
+        lines, position = _IndexedLines(text), 0
         found: list[Replacement] = []
         for number, hunk in enumerate(hunks, 1):
             try:
                 first, position = _locate(hunk, lines, position)
-                found += _replacements(hunk, lines, len(text), first)
+                found += _replacements(hunk, lines, first)
             except ToolError as error:
-                raise ToolError(
-                    f"Hunk {number} of {file.name} failed, so no file changed: {error.message}", error.advice
-                ) from None
+                message = f"Hunk {number} of {file.name} failed, so no file changed: {error.message}"
+                raise ToolError(message, error.advice) from None
         found.sort(key=lambda replacement: replacement[:2])
         if any(earlier.end > later.start for earlier, later in pairwise(found)):
             raise ToolError(f"Two hunks change the same lines of {file.name}, so no file changed.")
         return found
 
-    text, _ = replace_in(file, find, redactor)
-    return Revision(text, f"Edited {file.name}: {plural(len(hunks), 'hunk')}." if text != file.text else "")
+    original = file.text
+    replace_in(file, find, redactor)
+    return f"Edited {file.name}: {plural(len(hunks), 'hunk')}." if file.text != original else ""
 
 
-def _locate(hunk: _Hunk, lines: list[str], position: int) -> tuple[int, int]:
+class _IndexedLines(Lines):
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._numbers: defaultdict[str, list[int]] = defaultdict(list)
+        for number, line in enumerate(self):
+            self._numbers[_COMPARISONS[-1](line)].append(number)
+
+    def places(self, wanted: list[str], start: int) -> list[int]:
+        """Where `wanted` begins from `start` on, by the strictest comparison that finds it."""
+        numbers = [self._numbers[_COMPARISONS[-1](line)] for line in wanted]
+        offset = numbers.index(rarest := min(numbers, key=len))
+        firsts = [number - offset for number in rarest if number - offset >= start]
+        for key in _COMPARISONS:
+            goal = [*map(key, wanted)]
+            if places := [n for n in firsts if [*map(key, self[n : n + len(goal)])] == goal]:
+                return places
+        return []
+
+
+def _locate(hunk: _Hunk, lines: _IndexedLines, position: int) -> tuple[int, int]:
     """Where the hunk starts, and where to look for the next. It takes the first match from `position` on."""
     start = 0
     for anchor in hunk.anchors:
-        places = _matches(lines, [anchor], start) or [
-            n for n in range(start, len(lines)) if anchor.strip() in lines[n]
-        ]
-        if not places:
+        holding = (n for n in range(start, len(lines)) if anchor.strip() in lines[n])
+        if not (places := lines.places([anchor], start) or [*holding]):
             raise ToolError(f"The line after @@ was not found: {one_line(anchor, 200)}")
         # One that was passed already names the class or function that the previous hunk is in.
         start = next((place for place in places if place >= position), places[-1])
     if not (old := [line[1:] for line in hunk.lines if line[0] != "+"]):
         first = start + 1 if hunk.anchors and not hunk.is_at_end else len(lines)
         return first, first if hunk.anchors else position
-    places = _matches(lines, old, max(start, position))
-    if not places and len(places := _matches(lines, old, start)) > 1:  # The hunks are out of order.
-        raise ToolError(
-            "Its lines match in several places before the previous hunk.", "Put the hunks in order."
-        )
+    places = lines.places(old, max(start, position))
+    if not places and len(places := lines.places(old, start)) > 1:
+        message = "Its lines match in several places before the previous hunk."
+        raise ToolError(message, "Put the hunks in order.")
     if places:
         first = places[-1 if hunk.is_at_end else 0]
         return first, first + len(old)
     if hunk.lines[-1] == " ":  # A blank line that only sets the hunks apart.
         return _locate(_Hunk(hunk.anchors, hunk.lines[:-1], hunk.is_at_end), lines, position)
-    bare, wanted = ([line.strip() for line in each] for each in (lines, old))
-    nearest = nearest_lines([*lines, ""], bare, wanted) if any(wanted) else ""
+    nearest = nearest_lines([*lines, ""], old) if "".join(old).strip() else ""
     raise ToolError(f"Its lines were not found{' after the @@ line' if hunk.anchors else ''}.", nearest)
 
 
-def _matches(lines: list[str], wanted: list[str], start: int) -> list[int]:
-    for key in _COMPARISONS:
-        keys, goal = list(map(key, lines[start:])), list(map(key, wanted))
-        firsts = (n for n, line in enumerate(keys) if line == goal[0])
-        if places := [start + n for n in firsts if keys[n : n + len(goal)] == goal]:
-            return places
-    return []
-
-
-def _replacements(hunk: _Hunk, lines: list[str], size: int, first: int) -> Iterator[Replacement]:
+def _replacements(hunk: _Hunk, lines: Lines, first: int) -> Iterator[Replacement]:
     """One for each run of changed lines, so that the context stays as the file has it."""
     sent = [line[1:] for line in hunk.lines if line[0] != "+"]
     real = lines[first : first + len(sent)]
@@ -162,10 +163,8 @@ def _replacements(hunk: _Hunk, lines: list[str], size: int, first: int) -> Itera
         end = first + len(run) - len(new)
         if new and is_shifted:
             if (shifted := reindent("\n".join(new), sent, real)) is None:
-                raise ToolError(
-                    "Its indentation differs from the file's.", "Copy the tabs and spaces exactly."
-                )
+                raise ToolError("Its indentation differs.", "Copy the tabs and spaces exactly.")
             new = shifted.split("\n")
         if not is_context:
-            yield line_replacement(lines, size, first, end, new)
+            yield lines.replacement(first, end, new)
         first = end

@@ -11,21 +11,21 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from toh_cli.core.errors import ToolError
 from toh_cli.core.events import Notice
-from toh_cli.core.messages import Json, ToolResult
+from toh_cli.core.messages import ToolResult
 from toh_cli.core.text import plural, well_formed
 from toh_cli.images import MAX_SOURCE_BYTES
 from toh_cli.images.store import looks_like_image, store_image
 from toh_cli.tools.output import Redacts, clip_line
-from toh_cli.tools.tool import Tool, ToolContext
+from toh_cli.tools.tool import ToolContext
 
-MAX_EDIT_BYTES = 32 * 2**20
+_MAX_EDIT_BYTES = 32 * 2**20
 HEAD_SIZE = 8192  # Bytes by which a file's kind is judged.
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _DEFAULT_LINES = 2000
@@ -42,14 +42,9 @@ _MAX_OUTPUT_LINES = 20  # Of one output of a cell.
 _Lines = str | list[str]
 
 
-class ReadArguments(Struct):
-    path: str
-    offset: Annotated[int, Meta(ge=0)] = 1
-    limit: Annotated[int, Meta(ge=0)] = _DEFAULT_LINES
-
-
 class _Page(Struct, kw_only=True):
     first: int
+    limit: int
     lines: list[str] = []
     more: bool = False
     is_exact: bool = True  # False once a line is cut, masked or not UTF-8.
@@ -61,75 +56,60 @@ class _Page(Struct, kw_only=True):
         return self.first + len(self.lines)
 
 
-class ReadTool(Tool[ReadArguments]):
-    name = "read"
-    description = (
-        "Read a file, image or folder. A line's `N|` prefix is not in the file. "
-        "`offset` is the first line, from 1; `limit` is how many (2000, up to 48 KB)."
-    )
-    arguments = ReadArguments
-    kind = "read"
-    subject_argument = "path"
-    concurrent = True
+async def read(context: ToolContext, name: str, first: int, limit: int, next_page: str) -> ToolResult:
+    """`next_page` is how the model asks for the page that starts at a line."""
+    path, page = context.resolve(name), _Page(first=max(1, first), limit=limit or _DEFAULT_LINES)
+    is_asked = context.permissions.check(context.request("read", str(path))) is not None
+    await context.require_permission("read", str(path))
+    await context.find_secrets(path)
+    context.shows_secrets = is_asked or _is_named_by_rule(path, context)
+    is_plain = path.is_file() and path.suffix != ".ipynb"
+    listing = None if is_plain else await asyncio.to_thread(_listing, path, context)
+    with listing or open_regular(path) as file:
+        if not listing:
+            head = file.read(HEAD_SIZE)
+            if looks_like_image(head):
+                return await _read_image(file, context.workspace.label(path), context)
+            require_text(head, path)
+            file.seek(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)
+        await asyncio.to_thread(_fill, page, file, context, is_numbered=not listing)
+    if not page.lines and page.first > 1:
+        length = "" if page.total is None else f", which has {plural(page.total, 'line')}"
+        raise ToolError(f"Line {page.first} is past the end of the file{length}.")
+    seen = {str(path): page.digest} if not listing and _is_whole_file_seen(path, page, context) else None
+    notes = [] if page.lines else [f"(The {'folder' if listing else 'file'} is empty.)"]
+    if listing and not path.is_dir():
+        notes.append("[A notebook, shown as cells. Change a cell's source with edit.]")
+    elif not (listing or page.is_exact):
+        notes.append("[Some lines are cut, masked or not UTF-8, so change this file only with edit.]")
+    if page.more:
+        total = f" of {page.total}" if page.total else ""
+        notes.append(
+            f"[Lines {page.first}-{page.end - 1}{total}. Continue with {next_page.format(page.end)}.]"
+        )
+    return context.result("\n".join(page.lines), notes, seen=seen, details={"lines": len(page.lines)})
 
-    def __init__(self, next_page: str = "offset={}") -> None:
-        self._next_page = next_page  # How the model asks for the page that starts at a line.
 
-    @classmethod
-    def summary(cls, details: Json) -> str:
-        return plural(details["lines"], "line")
-
-    async def run(self, arguments: ReadArguments, context: ToolContext) -> ToolResult:
-        path = context.resolve(arguments.path)
-        is_asked = context.permissions.check(context.request("read", str(path))) is not None
-        await context.require_permission("read", str(path))
-        await context.find_secrets(path)
-        context.shows_secrets = is_asked or _is_named_by_rule(path, context)
-        is_plain = path.is_file() and path.suffix != ".ipynb"
-        listing = None if is_plain else await asyncio.to_thread(_listing, path, context)
-        with listing or open_regular(path) as file:
-            if not listing:
-                head = file.read(HEAD_SIZE)
-                if looks_like_image(head):
-                    return await self._read_image(file, context.workspace.label(path), context)
-                require_text(head, path)
-                file.seek(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)
-            page = await asyncio.to_thread(_read_page, file, arguments, context, is_numbered=not listing)
-        if not page.lines and page.first > 1:
-            length = "" if page.total is None else f", which has {plural(page.total, 'line')}"
-            raise ToolError(f"Line {page.first} is past the end of the file{length}.")
-        seen = {str(path): page.digest} if not listing and _is_whole_file_seen(path, page, context) else None
-        notes = [] if page.lines else [f"(The {'folder' if listing else 'file'} is empty.)"]
-        if listing and not path.is_dir():
-            notes.append("[A notebook, shown as cells. Change a cell's source with edit.]")
-        elif not (listing or page.is_exact):
-            notes.append("[Some lines are cut, masked or not UTF-8, so change this file only with edit.]")
-        if page.more:
-            total, next_page = f" of {page.total}" if page.total else "", self._next_page.format(page.end)
-            notes.append(f"[Lines {page.first}-{page.end - 1}{total}. Continue with {next_page}.]")
-        return context.result("\n".join(page.lines), notes, seen=seen, details={"lines": len(page.lines)})
-
-    async def _read_image(self, file: BinaryIO, name: str, context: ToolContext) -> ToolResult:
-        if not context.sees_images:
-            context.emit(Notice(f"This model cannot see images, so it was not shown {name}."))
-            return context.result(f"[image omitted: {name} is an image, and this model cannot see images]")
-        file.seek(0)
-        image = await store_image(await asyncio.to_thread(file.read, MAX_SOURCE_BYTES + 1), name)
-        return context.result(f"Read the image {name} ({image.width}x{image.height}).", images=(image,))
+async def _read_image(file: BinaryIO, name: str, context: ToolContext) -> ToolResult:
+    if not context.sees_images:
+        context.emit(Notice(f"This model cannot see images, so it was not shown {name}."))
+        return context.result(f"[image omitted: {name} is an image, and this model cannot see images]")
+    file.seek(0)
+    image = await store_image(await asyncio.to_thread(file.read, MAX_SOURCE_BYTES + 1), name)
+    return context.result(f"Read the image {name} ({image.width}x{image.height}).", images=(image,))
 
 
 def _listing(path: Path, context: ToolContext) -> BinaryIO | None:
     """The text to page through for a folder or a notebook. None for any other file."""
-
     if not path.exists():
         raise missing_path(path, context)
-    lines: list[str] | None
     if path.is_dir():
         lines = folder_entries(path, context.permissions.denies_reading)
     else:
         with open_regular(path) as file:
-            lines = notebook_lines(file.read(MAX_EDIT_BYTES), context)
-    return None if lines is None else io.BytesIO("".join(f"{line}\n" for line in lines).encode())
+            if not (lines := _notebook_lines(file.read(_MAX_EDIT_BYTES), context)):
+                return None
+    return io.BytesIO("".join(f"{line}\n" for line in lines).encode())
 
 
 def _is_named_by_rule(path: Path, context: ToolContext) -> bool:
@@ -160,8 +140,8 @@ def read_whole(path: Path) -> bytes | None:
     except FileNotFoundError:
         return None
     with file:
-        if os.fstat(file.fileno()).st_size > MAX_EDIT_BYTES:
-            limit = f"{MAX_EDIT_BYTES >> 20} MiB"
+        if os.fstat(file.fileno()).st_size > _MAX_EDIT_BYTES:
+            limit = f"{_MAX_EDIT_BYTES >> 20} MiB"
             raise ToolError(f"{path} is over {limit}.", "Change it with a command such as sed.")
         return file.read()
 
@@ -194,24 +174,22 @@ def _is_whole_file_seen(path: Path, page: _Page, context: ToolContext) -> bool:
     return reached > page.total
 
 
-def _read_page(file: BinaryIO, arguments: ReadArguments, context: ToolContext, *, is_numbered: bool) -> _Page:
+def _fill(page: _Page, file: BinaryIO, context: ToolContext, *, is_numbered: bool) -> None:
     room = context.output_limit - _NOTE_ROOM
-    page = _Page(first=max(1, arguments.offset))
-    if isinstance(file, io.BytesIO) or os.fstat(file.fileno()).st_size <= MAX_EDIT_BYTES:
+    if isinstance(file, io.BytesIO) or os.fstat(file.fileno()).st_size <= _MAX_EDIT_BYTES:
         page.total, page.digest = _count_and_digest(file)
-    skip_lines(file, page.first - 1)
+    _skip_lines(file, page.first - 1)
     width = min(_MAX_LINE_LENGTH, room // 5)  # One line always fits, at four bytes a character.
     redactor = context.workspace.redactor if context.shows_secrets else context.redactor
     for raw, text in _masked_lines(file, redactor):
         shown = clip_line(text, width)
         line = f"{page.end}|{shown}" if is_numbered else shown
         room -= len(line.encode()) + 1
-        if room < 0 or len(page.lines) == (arguments.limit or _DEFAULT_LINES):
+        if room < 0 or len(page.lines) == page.limit:
             page.more = True
             break
         page.lines.append(line)
         page.is_exact &= raw == shown.encode()
-    return page
 
 
 def _masked_lines(file: BinaryIO, redactor: Redacts) -> Iterator[tuple[bytes, str]]:
@@ -222,7 +200,7 @@ def _masked_lines(file: BinaryIO, redactor: Redacts) -> Iterator[tuple[bytes, st
             lines.append(raw.removesuffix(b"\n").removesuffix(b"\r"))
             size += len(raw)
             if not raw.endswith(b"\n"):
-                skip_lines(file, 1)
+                _skip_lines(file, 1)
         if not lines:
             return
         masked = redactor.redact(b"\n".join(lines).decode(errors="replace"))
@@ -241,7 +219,7 @@ def _count_and_digest(file: BinaryIO) -> tuple[int, str]:
     return breaks + (not last.endswith(b"\n")), digest.hexdigest()
 
 
-def skip_lines(file: BinaryIO, count: int) -> None:
+def _skip_lines(file: BinaryIO, count: int) -> None:
     while count and (chunk := file.read(_CHUNK)):
         if (breaks := chunk.count(b"\n")) >= count:
             file.seek(-len(chunk.split(b"\n", count)[-1]), os.SEEK_CUR)
@@ -311,18 +289,18 @@ class _Notebook(Struct):
     cells: list[_Cell]
 
 
-def notebook_lines(data: bytes, context: ToolContext) -> list[str] | None:
-    """None if it is no notebook, or has no cells, and so is better shown as text."""
+def _notebook_lines(data: bytes, context: ToolContext) -> list[str]:
+    """Empty if it is no notebook, or has no cells, and so is better shown as text."""
     try:  # A plot's data can hold NaN, which only Python's own parser takes.
         cells = msgspec.convert(json.loads(data), _Notebook).cells
     except (ValueError, RecursionError):
-        return None
+        return []
     lines = []
     for number, cell in enumerate(cells, 1):
         lines += [f"[Cell {number}: {cell.cell_type}]", *_joined(cell.source).splitlines()]
         for output in cell.outputs:
             lines += _output_lines(output, context)
-    return list(map(well_formed, lines)) or None
+    return list(map(well_formed, lines))
 
 
 def _output_lines(output: _Output, context: ToolContext) -> Iterator[str]:

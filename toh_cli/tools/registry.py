@@ -17,16 +17,20 @@ from toh_cli.core.options import ToolSet
 from toh_cli.core.text import one_line
 from toh_cli.tools.aliases import respell
 from toh_cli.tools.bash import BashTool, JobTool
-from toh_cli.tools.edit import ApplyPatchTool, EditTool, StrReplaceEditorTool
-from toh_cli.tools.file_tool import FileTool
-from toh_cli.tools.find import FindTool
-from toh_cli.tools.grep import GrepTool
+from toh_cli.tools.file_tools import (
+    ApplyPatchTool,
+    EditTool,
+    FileTool,
+    FindTool,
+    GrepTool,
+    ReadTool,
+    StrReplaceEditorTool,
+    WriteTool,
+)
 from toh_cli.tools.output import Capture
-from toh_cli.tools.read import ReadTool
 from toh_cli.tools.task import TaskTool
 from toh_cli.tools.tool import Tool, ToolContext, json_schema
 from toh_cli.tools.web import WebFetchTool, WebSearchTool
-from toh_cli.tools.write import WriteTool
 
 # These need nothing but their context. The others are made by the agent.
 WORKSPACE_TOOLS: tuple[Tool[Any], ...] = (

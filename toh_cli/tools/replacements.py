@@ -1,21 +1,20 @@
 """The edit engine: finding the text to replace, and replacing it with line endings and secrets kept."""
 
-from __future__ import annotations
-
+import json
 import re
 from collections import Counter
-from collections.abc import Callable
-from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, islice, product
+from os.path import commonprefix
+from typing import NamedTuple
 
 from toh_cli.core.errors import ToolError
 from toh_cli.core.secrets import MASK, mask_spans
-from toh_cli.core.text import occurrences
+from toh_cli.core.text import occurrences, plural
+from toh_cli.tools.changes import FileEdit, TextFile
+from toh_cli.tools.masking import ResultRedactor
 from toh_cli.tools.output import clip_line
-
-if TYPE_CHECKING:
-    from toh_cli.tools.file_tool import TextFile
-    from toh_cli.tools.masking import ResultRedactor
 
 _TAB_WIDTHS = (4, 8, 2, 3)
 _MAX_QUOTED = 30
@@ -24,11 +23,105 @@ _MAX_PATTERN_LENGTH = 20_000
 _MAX_COMPARED = 5000  # Lines searched for a likeness when none is equal.
 
 
+class Replacement(NamedTuple):
+    start: int
+    end: int
+    text: str
+    exact: bool = True
+
+
+class Lines(list[str]):
+    """Those of a text, which may lack its last break."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text.removesuffix("\n").split("\n") if text else ())
+        self._starts = [0, *accumulate(len(line) + 1 for line in self)]
+        self._size = len(text)
+
+    def replacement(self, first: int, end: int, new: list[str]) -> Replacement:
+        start, stop, text = self._starts[first], self._starts[end], "".join(f"{line}\n" for line in new)
+        if stop > self._size:
+            text = "\n" * (start > self._size) + text.removesuffix("\n")
+        return Replacement(min(start, self._size), min(stop, self._size), text)
+
+
+def edit_file(path: str, edits: Sequence[tuple[str, str, bool]]) -> FileEdit:
+    """Each edit is the old text, the new text, and whether to replace every match."""
+
+    def revise(file: TextFile, redactor: ResultRedactor) -> str:
+        original, made = file.text, list[Replacement]()
+        # Where all lines end alike, that need not be worked out for each edit.
+        if is_crlf := 0 < original.count("\r\n") == original.count("\n") == original.count("\r"):
+            file.text = original.replace("\r", "")
+        for number, edit in enumerate(edits, 1):
+            try:
+                made += _edit(file, redactor, *edit)
+            except ToolError as error:
+                which = f"Edit {number} of {len(edits)} failed, so none was made: " if len(edits) > 1 else ""
+                raise ToolError(which + error.message, error.advice) from None
+        file.text = file.text.replace("\n", "\r\n") if is_crlf else file.text
+        if file.text == original or all(old == new for old, new, _ in edits):
+            raise ToolError("new_text is the same as what is there, so nothing would change.")
+        line = original.replace("\r\n", "\n").count("\n", 0, min(each.start for each in made)) + 1
+        report = f"Edited {path}: {plural(len(made), 'replacement')}, from line {line}."
+        is_exact = all(each.exact for each in made)
+        return (
+            report if is_exact else f"{report} The whitespace differed; the file's own indentation was kept."
+        )
+
+    return FileEdit(path, revise)
+
+
+def insert_lines(path: str, after: int, new: str) -> FileEdit:
+    added = Lines(new.replace("\r\n", "\n") or "\n")
+
+    def find(text: str) -> list[Replacement]:
+        if after > len(lines := Lines(text)):
+            length = plural(len(lines), "line")
+            raise ToolError(f"insert_line is past the end of the file, which has {length}.")
+        return [lines.replacement(after, after, added)]
+
+    def revise(file: TextFile, redactor: ResultRedactor) -> str:
+        replace_in(file, find, redactor)
+        return f"Edited {path}: {plural(len(added), 'line')} inserted after line {after}."
+
+    return FileEdit(path, revise)
+
+
+def _edit(file: TextFile, redactor: ResultRedactor, old: str, new: str, every: bool) -> list[Replacement]:
+    old, new = (text.replace("\r\n", "\n").removeprefix(file.bom.decode()) for text in (old, new))
+    if not old:
+        raise ToolError("old_text is empty.", "Give the text to replace, or use write.")
+    if not (file.is_utf8 or (old + new).isascii()):
+        raise ToolError(f"{file.name} is not UTF-8, so old_text and new_text must be plain ASCII.")
+    if "\n" in old and "\r" in file.text and "\n" not in file.text:
+        raise ToolError(f"The lines of {file.name} end in a lone CR.", "Write each line break as \\r.")
+    if file.name.endswith(".ipynb"):
+        return replace_in(file, lambda text: _find(text, *_as_in_notebook(text, old, new), every), redactor)
+    return replace_in(file, partial(_find, old=old, new=new, every=every), redactor)
+
+
+def _as_in_notebook(text: str, old: str, new: str) -> tuple[str, str]:
+    """`read` shows a cell's source as plain lines, while the file holds each as a JSON string."""
+    gap = re.search(r'"source": ?\[(\s*)"', text)
+    between_strings = f'\\n",{gap[1] or " "}"' if gap else "\\n"
+    for joint, is_ascii in product((between_strings, "\\n"), (False, True)):
+        for pair in ((old, new), (old.removesuffix("\n"), new.removesuffix("\n"))):
+            escaped_old, escaped_new = (
+                joint.join(json.dumps(line, ensure_ascii=is_ascii)[1:-1] for line in part.split("\n"))
+                for part in pair
+            )
+            if escaped_old and escaped_old in text:
+                return escaped_old, escaped_new
+    return old, new
+
+
 def replace_in(
     file: TextFile, find: Callable[[str], list[Replacement]], redactor: ResultRedactor
-) -> tuple[str, list[Replacement]]:
-    """The file's next text, and the replacements that `find` chose. It is given the text with LF for CRLF."""
-    text = file.text.replace("\r\n", "\n")
+) -> list[Replacement]:
+    """Make the replacements that `find` chooses. It is given the text with LF for CRLF."""
+    has_cr = "\r" in file.text
+    text = file.text.replace("\r\n", "\n") if has_cr else file.text
     try:
         replacements = find(text)
     except ToolError:
@@ -42,31 +135,20 @@ def replace_in(
             raise ToolError("The file is not UTF-8, so the new text must be plain ASCII.")
         if any(_splits_character(text, each.start) for each in replacements):
             raise ToolError("The file is not UTF-8, and the match may begin inside a character.")
-    revised = _apply(file.text, replacements)
-    redactor.check_change(file.text, revised)
-    return revised, replacements
-
-
-def split_lines(text: str) -> list[str]:
-    return text.removesuffix("\n").split("\n") if text else []
-
-
-def line_replacement(lines: list[str], size: int, first: int, end: int, new: list[str]) -> Replacement:
-    """`new` in place of `lines[first:end]`, in a text of `size` characters that may lack its last break."""
-    start = sum(map(len, lines[:first])) + first
-    stop = start + sum(map(len, lines[first:end])) + end - first
-    text = "".join(f"{line}\n" for line in new)
-    if stop > size:
-        text = "\n" * (start > size) + text.removesuffix("\n")
-    return Replacement(min(start, size), min(stop, size), text)
+    pieces, position = list[str](), 0
+    for start, end, new, _ in _with_own_endings(file.text, replacements) if has_cr else replacements:
+        pieces += (file.text[position:start], new)
+        position = end
+    file.text = "".join([*pieces, file.text[position:]])
+    return replacements
 
 
 def _unmasked(replacement: Replacement, masked: str, secrets: list[tuple[int, int]]) -> Replacement:
     """A replacement in the masked text as one in the real text. A secret in its unchanged ends is kept."""
     start, end, new, exact = replacement
-    same = _shared_start(masked[start:end], new)
+    same = len(commonprefix([masked[start:end], new]))  # noqa: RUF071
     start, new = start + same, new[same:]
-    same = _shared_start(masked[start:end][::-1], new[::-1])
+    same = len(commonprefix([masked[start:end][::-1], new[::-1]]))  # noqa: RUF071
     end, new = end - same, new[: len(new) - same]
     real_start, real_end, shift = start, end, 0
     for secret_start, secret_end in secrets:
@@ -81,29 +163,22 @@ def _unmasked(replacement: Replacement, masked: str, secrets: list[tuple[int, in
     return Replacement(real_start, real_end, new, exact)
 
 
-def _shared_start(one: str, other: str) -> int:
-    differences = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
-
-
 def _splits_character(text: str, start: int) -> bool:
     """In GBK and Shift JIS, the second byte of a character can look like an ASCII letter."""
     return not text[start - 1 : start].isascii() and text[start : start + 1] >= "0"
 
 
-def _apply(original: str, replacements: list[Replacement]) -> str:
-    """The replacements were found with CRLF read as LF. New lines end as the line that they join does."""
+def _with_own_endings(original: str, replacements: list[Replacement]) -> Iterator[Replacement]:
+    """They were found with CRLF read as LF. New lines end as the line that they join does."""
     last_break = original.rfind("\n")
-    pieces, position, line_end, passed = [], 0, -1, 0
+    end, line_end, passed = 0, -1, 0
     for replacement in replacements:
-        start = _advance(original, position, replacement.start - passed)
+        start = _advance(original, end, replacement.start - passed)
         end, passed = _advance(original, start, replacement.end - replacement.start), replacement.end
         if line_end < start:
             line_end = original.find("\n", start) if start <= last_break else last_break
         ending = "\r\n" if line_end > 0 and original[line_end - 1] == "\r" else "\n"
-        pieces += [original[position:start], replacement.text.replace("\n", ending)]
-        position = end
-    return "".join([*pieces, original[position:]])
+        yield Replacement(start, end, replacement.text.replace("\n", ending))
 
 
 def _advance(text: str, position: int, length: int) -> int:
@@ -113,26 +188,7 @@ def _advance(text: str, position: int, length: int) -> int:
     return position
 
 
-class Replacement(NamedTuple):
-    start: int
-    end: int
-    text: str
-    exact: bool = True
-
-
-class _IndentRule(NamedTuple):
-    """How the indents that the model sent differ from the file's."""
-
-    unit: tuple[str, str]  # One level as it was sent, and as the file has it.
-    extra: str = ""
-    missing: str = ""
-
-    def convert(self, indent: str) -> str | None:
-        indent = indent.replace(*self.unit)
-        return self.missing + indent.removeprefix(self.extra) if indent.startswith(self.extra) else None
-
-
-def find_replacements(text: str, old: str, new: str, *, every: bool) -> list[Replacement]:
+def _find(text: str, old: str, new: str, every: bool) -> list[Replacement]:
     """Where `new` goes, in order. Raises `ToolError`, with the nearest lines, unless that is certain."""
     if every:
         starts = list(occurrences(text, old))
@@ -158,22 +214,16 @@ def _loose_match(text: str, old: str, new: str) -> Replacement:
     firsts = [
         haystack.count("\n", 0, start) for start in islice(occurrences(haystack, needle, overlap=True), 2)
     ]
-    if not firsts:
-        if match := _match_across_trailing_blanks(text, old, new):
-            return match
-        raise ToolError("old_text was not found.", nearest_lines(lines, bare, bare_wanted))
-    first = firsts[0]
+    first = firsts[0] if firsts else 0
     found = lines[first : first + len(wanted)]
-    replacement = reindent(new, wanted, found) if len(firsts) == 1 else None
-    if replacement is None:
-        if len(firsts) == 1 and (match := _match_across_trailing_blanks(text, old, new)):
+    if len(firsts) != 1 or (replacement := reindent(new, wanted, found)) is None:
+        if len(firsts) <= 1 and (match := _match_across_trailing_blanks(text, old, new)):
             return match
-        where = "in several places" if len(firsts) > 1 else "here"
-        raise ToolError(
-            "old_text was not found: the whitespace differs.",
-            f"But for that it matches {where}. "
-            f"Copy the tabs and spaces exactly:\n{_quote(lines, first, len(wanted))}",
-        )
+        if not firsts:
+            raise ToolError("old_text was not found.", nearest_lines(lines, wanted))
+        where, quote = "in several places" if len(firsts) > 1 else "here", _quote(lines, first, len(wanted))
+        advice = f"But for that it matches {where}. Copy the tabs and spaces exactly:\n{quote}"
+        raise ToolError("old_text was not found: the whitespace differs.", advice)
     start = sum(map(len, lines[:first])) + first
     end = start + len("\n".join(found))
     if old.endswith("\n"):
@@ -196,6 +246,18 @@ def _match_across_trailing_blanks(text: str, old: str, new: str) -> Replacement 
     *lines, rest = new.split("\n")
     kept = "\n".join([*(unchanged.get(line, line) for line in lines), rest])
     return Replacement(*matches[0].span(), kept, exact=False)
+
+
+class _IndentRule(NamedTuple):
+    """How the indents that the model sent differ from the file's."""
+
+    unit: tuple[str, str]  # One level as it was sent, and as the file has it.
+    extra: str = ""
+    missing: str = ""
+
+    def convert(self, indent: str) -> str | None:
+        indent = indent.replace(*self.unit)
+        return self.missing + indent.removeprefix(self.extra) if indent.startswith(self.extra) else None
 
 
 def reindent(new: str, wanted: list[str], found: list[str]) -> str | None:
@@ -239,9 +301,9 @@ def _indent(line: str) -> str:
     return line[: len(line) - len(line.lstrip(" \t"))]
 
 
-def nearest_lines(lines: list[str], bare: list[str], wanted: list[str]) -> str:
-    squeezed = ["".join(line.split()) for line in bare]
-    offsets = {"".join(line.split()): offset for offset, line in enumerate(wanted) if line}
+def nearest_lines(lines: list[str], wanted: list[str]) -> str:
+    squeezed = ["".join(line.split()) for line in lines]
+    offsets = {"".join(line.split()): offset for offset, line in enumerate(wanted) if line.strip()}
     votes: Counter[int] = Counter()
     for number, line in enumerate(squeezed):
         if line in offsets:

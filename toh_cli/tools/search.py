@@ -1,301 +1,314 @@
-"""What `grep` and `find` share: ripgrep, else git, else what every system has."""
+"""Which files a search covers, and their lines that match. Ripgrep finds those if it is installed."""
 
 import asyncio
+import codecs
+import errno
 import os
-import subprocess
-from collections.abc import Awaitable, Callable, Collection, Sequence
+import re
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from functools import cache, partial
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from toh_cli.core.errors import ToolError
-from toh_cli.core.git import git_environment, is_large_repository
-from toh_cli.core.ignore import RuleFile, read_rules, verdict
-from toh_cli.core.messages import Json, as_text
-from toh_cli.core.paths import as_typed, find_program, real_path, repository_root
-from toh_cli.tools.globs import has_wildcard, search_glob_matches
-from toh_cli.tools.tool import Arguments, Tool, ToolContext
+from toh_cli.core.git import query_git, split_paths
+from toh_cli.core.ignore import RuleFile, read_rules, repository_rules, verdict
+from toh_cli.core.paths import find_program, repository_root
+from toh_cli.tools.read import UTF16_MARKS, open_regular
 
-USUALLY_IGNORED = ("node_modules", ".venv")
-_IGNORE_FILES = (".git/info/exclude", ".gitignore")
+T = TypeVar("T")
+Keep = Callable[[str], bool]  # Is given a file's path from the folder that is searched.
 
-# Only git's ignore rules count, since only git can say which tracked files they hide.
-_RIPGREP = ("rg", "--no-config", "--no-messages", "--hidden", "--no-ignore-dot", "--glob=!.git", "--null")
-# A repository's own settings must not change the format of the output.
-_GIT = ("git", "--literal-pathspecs", "-c", "grep.fullName=false", "-c", "submodule.recurse=false")
-_GIT_LS_FILES = (*_GIT, "ls-files", "-z", "--cached", "--exclude-standard")
-_INHERITED = ("HOME", "XDG_CONFIG_HOME")
-
-_TIMEOUT = 60
-_SKIPPED_TIMEOUT = 0.2  # Ignored folders can be huge, and finding nothing must stay quick.
-_MAX_NAMED_FILES = 5
-_MAX_RECORD_BYTES = 16 * 1024
-_CHUNK = 64 * 1024
+_USUALLY_IGNORED = ("node_modules", ".venv")
 _MAX_FILES = 500_000
+_FILES_PER_COMMAND = 500
+_CHUNK = 64 * 1024  # As much as ripgrep looks through for a NUL before it shows a match.
+_MAX_SNIFFED_BYTES = 4 * 2**20
+_MARGIN = 4000  # Kept on each side of a match in a long line, so that a secret near it is masked whole.
+_MAX_MATCH_SECONDS = 5  # For one chunk. An interrupt has to wait for it.
+
+_RIPGREP = (
+    *("--no-config", "--no-messages", "--hidden", "--glob=!.git", "--engine=auto", "--crlf"),
+    *("--null", "--with-filename", "--line-number", "--column"),
+    "--no-ignore-dot",  # Only git's ignore rules count, since only git can say which tracked files they hide.
+)
+# A file's name, the line's number, and a dash for context. A match has a column, unless that is unknown.
+_RECORD = re.compile(rb"\./([^\0]+)\0(\d+)(?:(-)|:(?:(\d+):)?)")
+# What ripgrep may match only in valid UTF-8: a wildcard, or what it leaves to PCRE2.
+_NEEDS_DECODING = r"(?<!\\)\.|\.[*+]|[\[{]|\(\?[^i:]|\\(?![bds])\w|[^\0-\x7f]"
+_SEES_PAST_ITS_LINE = re.compile(r"\(\?<?!|\\[AzZ]|[*+?}]\+|\(\?>")
 
 
-def is_ignored(folder: Path, top: Path | None = None) -> bool:
-    """By the rules from `top` down, which is by default the top of its repository."""
-    top = top or repository_root(folder) or Path(folder.anchor)
-    rules = _rules_in(top)
-    for name in folder.relative_to(top).parts:
-        top /= name
-        if verdict(f"{top}/", rules, default=name in USUALLY_IGNORED):
-            return True
-        own = _rules_in(top)
-        if [each.lines for each in own] == [["*"]]:  # Virtual environments and caches ignore themselves.
-            return True
-        rules += own
-    return False
+class Query(NamedTuple):
+    pattern: str
+    ignore_case: bool = False
+    context: int = 0
+    glob: str = ""
+    in_binary: bool = False  # Whether binary files count too.
+    first_only: bool = False  # Whether one match in a file is enough.
+
+    @property
+    def reads_latin1(self) -> bool:
+        """In a file that is not UTF-8. For other patterns, what is invalid there need only fit a wildcard."""
+        return "\x7f" < max(self.pattern) <= "\xff"
 
 
-def _rules_in(folder: Path) -> list[RuleFile]:
-    return [rules for name in _IGNORE_FILES for rules in read_rules(folder / name, folder)]
+class Line(NamedTuple):
+    name: str
+    number: int
+    text: str  # Of a long line, only the part around the match.
+    column: int | None  # Where the match starts in that. None for a line of context.
+
+
+Take = Callable[[Line], bool]
 
 
 class Searcher:
     """Searches `folder`, for the workspace `root`. Ignored files are left out, unless `everything` is set."""
 
-    def __init__(self, folder: Path, root: Path, everything: bool = False) -> None:
+    def __init__(self, folder: Path, root: Path, *, everything: bool = False) -> None:
         self.folder = folder
         self.met_unreadable = False
+        self._root = root
+        self._prefix = os.path.join(folder, "")
         repository = repository_root(folder)
         # Rules that ignore the whole workspace, as a dotfiles repository's do, are not the project's.
         has_own_repository = repository is not None and repository.is_relative_to(root)
         self._is_foreign = folder.is_relative_to(root) and not has_own_repository and is_ignored(root)
-        self._in_repository = repository is not None and not self._is_foreign
-        top = root if folder.is_relative_to(root) and not self._in_repository else None
-        self.everything = everything or is_ignored(folder, top)
-        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-        self._environment = git_environment(root, inherited)
-        self._installed = [name for name in ("rg", "git", "find") if find_program(name, root)]
-        self.program = next((name for name in ("rg", "git") if name in self._installed), None)
-        if top:
-            self._environment["GIT_CEILING_DIRECTORIES"] = str(root.parent)
+        self._is_in_repository = repository is not None and not self._is_foreign
+        self._rules = None if everything else _rules_for(folder, root if self._is_foreign else None)
 
-    @property
-    def ripgrep(self) -> list[str]:
-        if self.everything:
-            return [*_RIPGREP, "--no-ignore"]
-        if self._is_foreign:
-            return [*_RIPGREP, "--no-require-git", "--no-ignore-parent", "--no-ignore-global"]
-        # In a repository that option would also apply the .gitignore files above it.
-        return [*_RIPGREP, *([] if self._in_repository else ["--no-require-git"])]
-
-    @property
-    def git_grep(self) -> list[str]:
-        """Without the index, git also enters submodules and nested repositories."""
-        rules = "--no-exclude-standard" if self.everything else "--exclude-standard"
-        return [*_GIT, "grep", "--no-index", rules, "--no-color", "-z"]
-
-    @property
-    def pruned(self) -> list[str]:
-        """The folders for `grep` and `find` to skip, since they know no .gitignore."""
-        return [".git", *([] if self.everything else USUALLY_IGNORED)]
-
-    async def files(self, keep: Callable[[str], bool]) -> list[str]:
-        if self.program == "rg":
-            command = [*self.ripgrep, "--files"]
-        elif self.program == "git" and not (self.everything and "find" in self._installed):
-            # Every file lacks a random text. Unlike ls-files, this also works outside a repository.
-            command = [*self.git_grep, "--files-without-match", "-F", "-e", os.urandom(16).hex()]
-        else:
-            command = self._find_command("f")
-        found, tracked = await asyncio.gather(self._list(command, keep), self.tracked_but_ignored(keep))
-        return sorted({*found, *tracked})
-
-    async def tracked_but_ignored(self, keep: Callable[[str], bool]) -> list[str]:
-        """They are part of the project, but a walk that obeys the ignore rules misses them."""
-        if self._asks_git:
-            with suppress(ToolError):  # Git refuses a repository of another user's, for one.
-                names = await self._list([*_GIT_LS_FILES, "--ignored"], keep)
-                paths = {name: os.path.join(self.folder, name) for name in names}
-                return [
-                    n for n, path in paths.items() if os.path.isfile(path) and os.path.realpath(path) == path
-                ]
-        return []
-
-    async def links(self, keep: Callable[[str], bool]) -> list[str]:
-        """The programs that list files leave symbolic links out, unless they follow them."""
-        command = [*_GIT_LS_FILES, "--others"] if self._asks_git else self._find_command("l")
-        folder = os.path.join(self.folder, "")
-        try:
-            return await self._list(command, lambda name: os.path.islink(folder + name) and keep(name))
-        except (ToolError, FileNotFoundError):
-            return []
-
-    @property
-    def _asks_git(self) -> bool:
-        return self._in_repository and "git" in self._installed and not self.everything
-
-    def _find_command(self, kind: str) -> list[str]:
-        skipped = [word for name in self.pruned for word in ("-o", "-name", name)][1:]
-        return ["find", ".", "(", *skipped, ")", "-prune", "-o", "-type", kind, "-print0"]
-
-    async def _list(self, command: Sequence[str], keep: Callable[[str], bool]) -> list[str]:
-        names: list[str] = []
-
-        def take(record: bytes) -> bool:
-            if keep(name := os.fsdecode(record).removeprefix("./")):
-                names.append(name)
-            return len(names) < _MAX_FILES
-
-        if (stderr := await self.run(command, b"\0", take)) and not names:
-            raise ToolError(f"Cannot list {self.folder}: {stderr}")
-        return sorted(names)
-
-    async def run(
-        self, arguments: Sequence[str], separator: bytes, take: Callable[[bytes], bool], locale: str = "C"
-    ) -> str:
-        """Give `take` each record of the output until it returns False. Returns any error text."""
-        process = await asyncio.create_subprocess_exec(
-            *arguments,
-            cwd=self.folder,
-            env=self._environment | {"LC_ALL": locale},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
+    async def files(self, keep: Keep) -> list[str]:
+        """With the symbolic links, which are not followed."""
+        walked, tracked = await asyncio.gather(
+            _in_thread(lambda stop: [*islice(self._walk(keep, stop), _MAX_FILES)]),
+            asyncio.to_thread(self._tracked_but_ignored, keep),
         )
-        assert process.stdout
-        assert process.stderr
-        stderr = asyncio.create_task(_start_of(process.stderr))
-        try:
-            async with asyncio.timeout(_TIMEOUT):
-                pending = b""
+        return sorted({*walked, *tracked})
+
+    async def lines(self, query: Query, keep: Keep, take: Take, only: str = "") -> None:
+        """Give `take` the lines, in any order, until it returns False. `only` names a single file."""
+        ripgrep = find_program("rg", self._root)
+        search = partial(self._ripgrep, ripgrep) if ripgrep else self._scan
+        _, tracked = await asyncio.gather(
+            search(query, keep, take, [only] if only else []),
+            asyncio.to_thread(self._tracked_but_ignored, keep),
+        )
+        for start in range(0, len(tracked), _FILES_PER_COMMAND):
+            await search(query, keep, take, tracked[start : start + _FILES_PER_COMMAND])
+
+    def _walk(self, keep: Keep, stop: threading.Event) -> Iterator[str]:
+        pending = [("", self._rules)]
+        while pending and not stop.is_set():
+            folder, rules = pending.pop()
+            try:
+                entries = {entry.name: entry for entry in os.scandir(self._prefix + folder)}
+            except OSError:
+                self.met_unreadable = True
+                continue
+            if folder and rules is not None and (".gitignore" in entries or ".git" in entries):
+                rules = _with_rules_of(self.folder / folder, rules)
+            entries.pop(".git", None)
+            for name, entry in entries.items():
+                if entry.is_dir(follow_symlinks=False):
+                    if not (rules and verdict(f"{entry.path}/", rules)):
+                        pending.append((f"{folder}{name}/", rules))
+                elif (entry.is_symlink() or entry.is_file()) and keep(folder + name):
+                    yield from () if rules and verdict(entry.path, rules) else (folder + name,)
+
+    def _tracked_but_ignored(self, keep: Keep) -> list[str]:
+        """They are part of the project, but a walk that obeys the ignore rules misses them."""
+        if self._rules is None or not self._is_in_repository:
+            return []
+        listed = query_git(self.folder, self._root, "ls-files", "-z", "--cached", "-i", "--exclude-standard")
+        paths = {name: self._prefix + name for name in split_paths(listed) if keep(name)}
+        return [
+            name for name, path in paths.items() if os.path.isfile(path) and os.path.realpath(path) == path
+        ]
+
+    async def _ripgrep(self, program: str, query: Query, keep: Keep, take: Take, names: list[str]) -> None:
+        options = {
+            "--ignore-case": query.ignore_case,
+            f"--context={query.context}": query.context,
+            "--text": query.in_binary,
+            "--max-count=1": query.first_only,
+            "--no-ignore": self._rules is None,
+            # In a repository this would also apply the .gitignore files above it.
+            "--no-require-git": not self._is_in_repository,
+            **dict.fromkeys(("--no-ignore-parent", "--no-ignore-global"), self._is_foreign),
+        }
+        command = [program, *_RIPGREP, *filter(options.get, options), "-e", query.pattern]
+        # A type spares ripgrep the other files. Its --glob would bring ignored files back.
+        if by_ending := re.fullmatch(r"(?a)(?:\*\*/)?(\*\.(\w+|\{\w+(,\w+)+\}))", query.glob):
+            command += (f"--type-add=wanted:{by_ending[1]}", "--type=wanted")
+        command += [f"./{name}" for name in names] or ["."]
+
+        @cache
+        def is_wanted(name: str, encoding: str) -> bool:
+            # A name with a line break in it arrives in pieces, and the last piece is not the file.
+            if not (keep(name) and os.path.lexists(path := self._prefix + name)):
+                return False
+            return not query.reads_latin1 or _is_utf8(path) == (encoding == "utf-8")
+
+        def take_record(encoding: str, record: bytes) -> bool:
+            if not ((head := _RECORD.match(record)) and is_wanted(name := os.fsdecode(head[1]), encoding)):
+                return True
+            data = record[head.end() :].removeprefix(codecs.BOM_UTF8 * (head[2] == b"1"))
+            column = None if head[3] else len(data[: int(head[4] or 1) - 1].decode(errors="replace"))
+            return take(_line(name, int(head[2]), data.decode(errors="replace"), column))
+
+        for encoding in ("utf-8", "latin1") if query.reads_latin1 else ("utf-8",):
+            # Decoding is slower, and plain text does not need it.
+            decoding = [f"--encoding={encoding}"] if re.search(_NEEDS_DECODING, query.pattern) else []
+            await self._run([*command, *decoding], partial(take_record, encoding))
+
+    async def _run(self, command: list[str], take: Callable[[bytes], bool]) -> None:
+        homes = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
+        with tempfile.TemporaryFile() as errors:
+            process = await asyncio.create_subprocess_exec(
+                *command,
+                cwd=self.folder,
+                env=homes,  # For git's global ignore file.
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=errors,
+                start_new_session=True,
+            )
+            assert process.stdout
+            try:
+                pending, has_output = bytearray(), False
                 while chunk := await process.stdout.read(_CHUNK):
-                    *records, pending = (pending + chunk).split(separator)
-                    pending = pending[:_MAX_RECORD_BYTES]
-                    if not all(map(take, records)):
-                        return ""
-                status, errors = await process.wait(), await stderr
-                # Ripgrep and grep give only a status. Git and find name the file, which may be secret.
-                if "Permission denied" in errors or (status == 2 and not errors):
-                    self.met_unreadable = True
-                    return ""
-                return errors if status else ""
-        except TimeoutError:
-            raise ToolError(f"The search took over {_TIMEOUT} s.", "Give a narrower path.") from None
-        finally:
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    process.kill()
-            await asyncio.gather(stderr, _start_of(process.stdout), process.wait(), return_exceptions=True)
+                    pending += chunk
+                    if b"\n" in chunk:
+                        *records, rest = bytes(pending).split(b"\n")
+                        pending, has_output = bytearray(rest), True
+                        if not all(map(take, records)):
+                            return
+                status = await process.wait()
+            finally:
+                if process.returncode is None:
+                    with suppress(ProcessLookupError):
+                        process.kill()
+                    await process.communicate()
+            said = os.pread(errors.fileno(), 2000, 0).decode(errors="replace").strip()
+        if status not in (0, 1) and (said or status != 2) and not has_output:
+            raise ToolError(f"The search failed: {said or f'ripgrep ended with status {status}.'}")
+        self.met_unreadable |= status not in (0, 1)
 
+    async def _scan(self, query: Query, keep: Keep, take: Take, names: list[str]) -> None:
+        """What ripgrep would find. Unlike `re`, this package has Perl's syntax, and can be given a time."""
 
-async def _start_of(stream: asyncio.StreamReader) -> str:
-    start = b""
-    while chunk := await stream.read(_CHUNK):
-        start = (start + chunk)[:2000]
-    return start.decode(errors="replace").strip()
+        def scan(stop: threading.Event) -> None:
+            import regex
+
+            try:
+                pattern = regex.compile(query.pattern, regex.MULTILINE | regex.IGNORECASE * query.ignore_case)
+            except regex.error as error:
+                raise ToolError(f"The search failed: {error}.") from None
+            search = partial(pattern.search, timeout=_MAX_MATCH_SECONDS, concurrent=True)
+            for name in names or self._walk(keep, stop):
+                try:
+                    chunks = takewhile(lambda _: not stop.is_set(), _chunks(self._prefix + name, query))
+                    if stop.is_set() or not all(map(take, _matching_lines(name, chunks, search, query))):
+                        return
+                except TimeoutError:
+                    raise ToolError("The pattern is too slow to match.", "Simplify it.") from None
+                except OSError as error:
+                    self.met_unreadable |= error.errno != errno.ELOOP  # That is a link.
+
+        await _in_thread(scan)
 
 
 async def list_files(root: Path) -> list[str]:
     """The workspace's files, as sorted paths relative to it."""
-    return await Searcher(root, root).files(lambda _: True)
+    return await Searcher(root, root).files(bool)
 
 
-async def require_place(given: str, context: ToolContext, *, may_be_file: bool = False) -> Path:
-    """Where a search starts, once the model may read there."""
-    path = context.resolve(given)
-    await context.require_permission("read", str(path))
-    if os.path.isdir(path) or (may_be_file and os.path.isfile(path)):
-        return path
-    if os.path.exists(path):
-        raise ToolError(f"{given} is not a folder.")
-    from toh_cli.tools.read import missing_path
-
-    raise await asyncio.to_thread(missing_path, path, context)
+def is_ignored(folder: Path) -> bool:
+    """Whether it is itself ignored, or lies in a folder that is."""
+    return _rules_for(folder) is None
 
 
-def split_glob(context: ToolContext, path: str, glob: str) -> tuple[str, str]:
-    """Where to search and the glob from there, if the glob starts at a folder that a walk would not reach."""
-    names = PurePosixPath(glob).parts
-    fixed = next((n for n, name in enumerate(names) if has_wildcard(name)), len(names))
-    folder = context.resolve(path)
-    if fixed == len(names) and not os.path.isdir(folder / os.path.expanduser(glob)):
-        fixed -= 1
-    if fixed <= 0 or "/" not in glob:
-        return path, glob
-    start = os.path.expanduser(PurePosixPath(*names[:fixed]))
-    named = folder / start
-    is_out_of_reach = glob.startswith(("/", "~/", "../")) or (
-        os.path.isdir(named) and (real_path(named) != named or is_ignored(named))
-    )
-    if not is_out_of_reach:
-        return path, glob
-    return str(PurePosixPath(path, start)), "./" + ("/".join(names[fixed:]) or "**")
+def _rules_for(folder: Path, top: Path | None = None) -> list[RuleFile] | None:
+    """Those from `top` down, by default the top of its repository. None if they ignore the folder itself."""
+    outer = [] if top else repository_rules(Path(folder.anchor))
+    top = top or repository_root(folder) or Path(folder.anchor)
+    rules = _with_rules_of(top, outer)
+    for name in folder.relative_to(top).parts:
+        top /= name
+        if verdict(f"{top}/", rules, default=name in _USUALLY_IGNORED):
+            return None
+        earlier, rules = len(rules), _with_rules_of(top, rules)
+        if [each.lines for each in rules[earlier:]] == [["*"]]:  # As virtual environments and caches have.
+            return None
+    return rules
 
 
-def glob_filter(glob: str, folder: Path, context: ToolContext) -> Callable[[str], bool]:
-    """For names below `folder`. Models write a glob from there or from the workspace, so either will do."""
-    pattern, label = as_typed(glob.removeprefix("!")), context.workspace.label(folder)
-    prefixes = ("",) if label == "." else ("", f"{label}/")
-
-    def passes(name: str) -> bool:
-        matches = not glob or any(search_glob_matches(pattern, as_typed(each + name)) for each in prefixes)
-        return matches != glob.startswith("!")
-
-    return passes
+def _with_rules_of(folder: Path, outer: list[RuleFile]) -> list[RuleFile]:
+    """Rules from above do not reach into a repository."""
+    if os.path.exists(folder / ".git"):
+        outer = repository_rules(folder)
+    return [*outer, *read_rules(folder / ".gitignore", folder)]
 
 
-async def finishes_quickly(search: Awaitable[object]) -> bool:
-    """For a search that only explains an empty result."""
-    with suppress(TimeoutError, ToolError, FileNotFoundError):
-        async with asyncio.timeout(_SKIPPED_TIMEOUT):
-            await search
-            return True
+async def _in_thread(work: Callable[[threading.Event], T]) -> T:
+    """`work` is given an event that is set once nobody waits for it."""
+    stop = threading.Event()
+    try:
+        return await asyncio.to_thread(work, stop)
+    finally:
+        stop.set()
+
+
+def _is_utf8(path: str) -> bool:
+    with suppress(OSError, ToolError, UnicodeDecodeError), open_regular(Path(path)) as file:
+        codecs.getincrementaldecoder("utf-8")().decode(file.read(_MAX_SNIFFED_BYTES))  # It may end in half.
+        return True
     return False
 
 
-def name_some(names: Collection[str], folder: Path, context: ToolContext) -> str:
-    """The few that are nearest the top."""
-    nearest = sorted(names, key=lambda name: (name.count("/"), name))[:_MAX_NAMED_FILES]
-    labels = ", ".join(context.workspace.label(folder / name) for name in nearest)
-    return f"{labels} and more" if len(names) > len(nearest) else labels
+def _chunks(path: str, query: Query) -> Iterator[str]:
+    """Whole lines that end in LF, up to the first sign that the file is binary."""
+    encoding = "latin1" if query.reads_latin1 and not _is_utf8(path) else "utf-8"
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb", _CHUNK) as file:
+        data = file.read(_CHUNK).removeprefix(codecs.BOM_UTF8)
+        if data.startswith(UTF16_MARKS):
+            data, encoding = (data + file.read()).decode("utf-16", "replace").encode(), "utf-8"
+        while data and (query.in_binary or b"\0" not in data):
+            text = (data + file.readline()).decode(encoding, "replace")
+            yield text.replace("\r\n", "\n") if "\r" in text else text
+            data = file.read(_CHUNK)
 
 
-async def skipped_notes(
-    searcher: Searcher,
-    context: ToolContext,
-    kinds: str,
-    search_all: Callable[[Searcher, set[str]], Awaitable[object]],
-    keep_link: Callable[[str], bool],
-) -> list[str]:
-    """Why a search may have found nothing. `search_all` adds to a set the matches that may be named."""
-    folder, found = searcher.folder, set[str]()
-    if (folder / ".git").exists() and is_large_repository(folder):  # A look would time out.
-        return [f"[Skipped links and {kinds} files. To search them, give one or its folder as `path`.]"]
-
-    def leads_out(name: str) -> bool:
-        target = real_path(folder / name)
-        if target.is_relative_to(folder) or not (os.path.isdir(target) or keep_link(name)):
-            return False
-        permissions = context.permissions
-        return not any(
-            permissions.denies_reading(p) or permissions.policy.is_secret(p) for p in (folder / name, target)
-        )
-
-    everywhere = Searcher(folder, context.workspace.root, everything=True)
-    finished, links = await asyncio.gather(
-        finishes_quickly(search_all(everywhere, found)), searcher.links(leads_out)
-    )
-    notes = [
-        f"[{what}: {name_some(names, folder, context)}. Give one, or its folder, as `path`.]"
-        for what, names in ((f"Skipped {kinds} files that match", found), ("Links not followed", links))
-        if names
-    ]
-    if not (found or finished):
-        notes.append(f"[Skipped {kinds} files. To search them, give a file or its folder as `path`.]")
-    return notes
+def _matching_lines(
+    name: str, chunks: Iterable[str], search: Callable[[str], Any], query: Query
+) -> Iterator[Line]:
+    before = deque[tuple[int, str]](maxlen=query.context)
+    passed = shown_until = 0
+    for chunk in chunks:
+        # Most chunks have no match, and one search of all their lines is far quicker than one for each.
+        may_match = _SEES_PAST_ITS_LINE.search(query.pattern) or search(chunk)
+        if may_match or query.context:
+            for number, text in enumerate(chunk.removesuffix("\n").split("\n"), passed + 1):
+                if match := may_match and search(text):
+                    yield from (_line(name, *each, None) for each in before)
+                    yield _line(name, number, text, match.start())
+                    if query.first_only:
+                        return
+                    before.clear()
+                    shown_until = number + query.context
+                elif number <= shown_until:
+                    yield _line(name, number, text, None)
+                else:
+                    before.append((number, text))
+        passed += chunk.count("\n")
 
 
-class SearchTool(Tool[Arguments]):
-    kind = "search"
-    concurrent = True
-
-    @classmethod
-    def subject(cls, arguments: Json) -> str:
-        """For example `TODO in src *.py`."""
-        pattern = as_text(arguments.get("pattern", ""))
-        places = [as_text(arguments[key]) for key in ("path", "glob") if (arguments.get(key) or ".") != "."]
-        return f"{pattern} in {' '.join(places)}" if places else pattern
+def _line(name: str, number: int, text: str, column: int | None) -> Line:
+    start = max(0, (column or 0) - _MARGIN)
+    return Line(name, number, text[start : start + 2 * _MARGIN].removesuffix("\r"), column and column - start)

@@ -155,7 +155,7 @@ async def test_tohs_folder_is_secret_even_in_the_workspace_but_skills_can_be_rea
     open_tools, workspace, monkeypatch
 ):
     monkeypatch.setenv("TOH_HOME", str(workspace / "own"))
-    monkeypatch.setattr("toh_cli.tools.search._SKIPPED_TIMEOUT", 30)  # For a busy machine.
+    monkeypatch.setattr("toh_cli.tools.search_results._SKIPPED_TIMEOUT", 30)  # For a busy machine.
     make_files(workspace, {"own/config.toml": "hunter2", "own/skills/a.md": "skill"})
     tools = open_tools("auto", ["edit"], readable=[workspace / "own/skills"])
     assert (await tools("read", path="own/skills/a.md")).status == "ok"

@@ -1,71 +1,74 @@
-"""What the tools that change files share: show the diffs, get permission, and save what is still the same."""
+"""How a tool changes files: work out the result, get permission for it, and save what is still the same."""
 
-from __future__ import annotations
-
+import ast
 import asyncio
 import codecs
+import json
 import os
+import re
 import stat
+import sys
 import threading
-from abc import abstractmethod
+import tomllib
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from toh_cli.core.diffs import describe_change
 from toh_cli.core.errors import ToolError
 from toh_cli.core.events import ApprovalKind
 from toh_cli.core.messages import FileChange, ToolResult
 from toh_cli.core.paths import as_on_disk, real_path
 from toh_cli.core.storage import write_atomically
-from toh_cli.tools.read import HEAD_SIZE, digest, read_whole, require_text
-from toh_cli.tools.tool import Arguments, Tool, ToolContext
+from toh_cli.core.text import plural, without_comments
+from toh_cli.tools.masking import ResultRedactor
+from toh_cli.tools.read import HEAD_SIZE, digest, read_whole, require_text, suggest_paths
+from toh_cli.tools.tool import ToolContext
 
-if TYPE_CHECKING:
-    from toh_cli.tools.masking import ResultRedactor
+_MAX_PARSED_BYTES = 2 * 2**20  # Parsing more would hold up the edit.
+_SOURCE_NAME = "<toh-edit>"
+# Files whose readers take comments and trailing commas.
+_JSON_WITH_COMMENTS = (
+    r"/(\.vscode|\.devcontainer|\.zed|Code/User)/|/([tj]sconfig[^/]*|\.[^/]*|devcontainer|deno|biome|turbo"
+    r"|tslint|typedoc|rush|nx|wrangler|api-extractor|appsettings[^/]*|launchSettings|pyrightconfig)\.json$"
+)
 
 _save_lock = threading.Lock()  # Subagents run side by side, and may change the same file.
 
 
-class TextFile(Struct, frozen=True):
+class TextFile(Struct):
+    """A file that is being revised."""
+
     name: str  # As the model gave it.
     text: str  # Without the BOM. Bytes that are not UTF-8 are held as surrogates, so they come back intact.
     bom: bytes
+    is_utf8: bool
     exists: bool
     is_known: bool  # Whether the model has seen all of it.
 
     @classmethod
-    def decode(cls, name: str, data: bytes | None, *, is_known: bool = False) -> TextFile:
+    def decode(cls, name: str, data: bytes | None, *, is_known: bool = False) -> "TextFile":
         exists, data = data is not None, data or b""
         bom = codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b""
-        return cls(name, data.decode("utf-8-sig", "surrogateescape"), bom, exists, is_known)
-
-    def encode(self, text: str) -> bytes:
-        """`text` as this file's next content."""
-        return self.bom + text.encode(errors="surrogateescape")
-
-    @property
-    def is_utf8(self) -> bool:
         try:
-            self.text.encode()
-        except UnicodeEncodeError:
-            return False
-        return True
+            return cls(name, data.decode("utf-8-sig"), bom, True, exists, is_known)
+        except UnicodeDecodeError:
+            return cls(name, data.decode("utf-8-sig", "surrogateescape"), bom, False, exists, is_known)
 
-
-class Revision(Struct, frozen=True):
-    text: str
-    report: str  # What the model is told once it is saved.
+    def encode(self) -> bytes:
+        return self.bom + self.text.encode(errors="surrogateescape")
 
 
 class FileEdit(Struct, frozen=True):
     """What a call does to one file."""
 
     path: str
-    revise: Callable[[TextFile, ResultRedactor], Revision] | None  # None deletes the file.
+    # Changes the file's text, and returns what the model is told once it is saved. None deletes the file.
+    revise: Callable[[TextFile, ResultRedactor], str] | None
     is_whole: bool = False  # Whether it gives all of the content, and so can create the file.
     move_to: str | None = None
 
@@ -81,43 +84,53 @@ class _Plan(Struct):
     change: FileChange | None = None
 
 
-class FileTool(Tool[Arguments]):
-    kind = "edit"
-    subject_argument = "path"
-    changes_files = True
+def write_file(path: str, content: str) -> FileEdit:
+    def revise(file: TextFile, redactor: ResultRedactor) -> str:
+        text = content
+        if file.text:
+            redactor.check_change(file.text, text)  # Reading the file, as advised below, would not help.
+            if not file.is_utf8:
+                raise ToolError(f"{path} is not UTF-8, and writing would change its encoding.", "Use edit.")
+            if not file.is_known:
+                message = f"{path} exists, and you have not read all of it as it is now."
+                raise ToolError(message, "Read it first, or use edit.")
+            # The model sees neither a BOM nor CRLF, so it cannot be asked to keep them.
+            text = text.removeprefix("\ufeff") if file.bom else text
+            if file.text.count("\r\n") * 2 > file.text.count("\n") and "\r" not in text:
+                text = text.replace("\n", "\r\n")
+        file.text = text
+        lines = plural(text.count("\n") + (text[-1:] not in ("", "\n")), "line")
+        return f"{'Replaced' if file.exists else 'Created'} {path} ({lines})."
 
-    @abstractmethod
-    def file_edits(self, arguments: Arguments) -> list[FileEdit]:
-        """These are made in order, all or none."""
+    return FileEdit(path, revise, is_whole=True)
 
-    async def run(self, arguments: Arguments, context: ToolContext) -> ToolResult:
-        edits = await asyncio.to_thread(self.file_edits, arguments)
-        places = [(edit, *_resolve(edit, context)) for edit in edits]
-        paths = list(dict.fromkeys(path for _, source, target in places for path in (source, target)))
-        for path in paths:  # A call that is sure to be denied is denied now, so that it learns nothing.
-            context.permissions.check(context.request("edit", str(path)))
-        await context.find_secrets(*paths)
-        plans: dict[Path, _Plan] = {}
-        reports = []
-        for edit, source, target in places:
-            try:
-                reports.append(await asyncio.to_thread(_plan, edit, source, target, plans, context))
-            except ToolError:
-                for path in dict.fromkeys([*plans, source]):  # The error may quote a file.
-                    await context.require_permission("read", str(path))
-                raise
-        reports += await asyncio.to_thread(_review, plans, context)
-        await _require_permission(plans, context)
-        changed = {path: plan for path, plan in plans.items() if plan.change}
-        await _save(changed, context)
-        seen = {str(path): digest(p.after) for path, p in plans.items() if p.is_known and p.after is not None}
-        changes = [plan.change for plan in changed.values() if plan.change]
-        return context.result(
-            "\n".join(filter(None, reports)) or "Nothing changed.",
-            change=changes[0] if changes else None,
-            more_changes=tuple(changes[1:]),
-            seen=seen or None,
+
+async def change_files(edits: list[FileEdit], context: ToolContext) -> ToolResult:
+    """In order, all or none."""
+    places = [(edit, *_resolve(edit, context)) for edit in edits]
+    paths = list(dict.fromkeys(path for _, source, target in places for path in (source, target)))
+    for path in paths:  # A call that is sure to be denied is denied now, so that it learns nothing.
+        context.permissions.check(context.request("edit", str(path)))
+    await context.find_secrets(*paths)
+    plans: dict[Path, _Plan] = {}
+    try:
+        reports = await asyncio.to_thread(
+            lambda: [_plan(*place, plans, context) for place in places] + _review(plans, context)
         )
+    except ToolError:
+        for path in paths:  # The error may quote a file.
+            await context.require_permission("read", str(path))
+        raise
+    await _require_permission(plans, context)
+    await _save({path: plan for path, plan in plans.items() if plan.change}, context)
+    seen = {str(path): digest(p.after) for path, p in plans.items() if p.is_known and p.after is not None}
+    changes = [plan.change for plan in plans.values() if plan.change]
+    return context.result(
+        "\n".join(filter(None, reports)) or "Nothing changed.",
+        change=changes[0] if changes else None,
+        more_changes=tuple(changes[1:]),
+        seen=seen or None,
+    )
 
 
 def _resolve(edit: FileEdit, context: ToolContext) -> tuple[Path, Path]:
@@ -144,8 +157,6 @@ def _plan(edit: FileEdit, source: Path, target: Path, plans: dict[Path, _Plan], 
             plans[path] = _Plan(name, data, data, is_known)
     plan = plans[source]
     if plan.after is None and not edit.is_whole:
-        from toh_cli.tools.read import suggest_paths
-
         similar = suggest_paths(source, context)
         raise ToolError(f"{edit.path} does not exist.{similar}", "" if similar else "Create it with write.")
     if not edit.revise:
@@ -153,33 +164,58 @@ def _plan(edit: FileEdit, source: Path, target: Path, plans: dict[Path, _Plan], 
         return f"Deleted {edit.path}."
     require_text((plan.after or b"")[:HEAD_SIZE], source)
     file = TextFile.decode(edit.path, plan.after, is_known=plan.is_known)
-    revision = edit.revise(file, context.redactor)
-    if plan.after is None and plan.before:  # Deleting a file first must not get a mask past the check.
-        context.redactor.check_change(plan.before.decode(errors="replace"), revision.text)
-    plan.after, plan.is_known = file.encode(revision.text), plan.is_known or edit.is_whole
+    # Deleting a file first must not get a mask past the check.
+    earlier = file.text if file.exists else TextFile.decode(edit.path, plan.before).text
+    report = edit.revise(file, context.redactor)
+    context.redactor.check_change(earlier, file.text)
+    plan.after, plan.is_known = file.encode(), plan.is_known or edit.is_whole
     if target == source:
-        return revision.report
+        return report
     if (moved := plans[target]).after is not None:
         raise ToolError(f"{edit.move_to} exists, so {edit.path} cannot be moved there.")
     moved.after, moved.is_known, moved.moved_from, plan.after = plan.after, plan.is_known, source, None
-    return f"{revision.report} Moved {edit.path} to {edit.move_to}.".lstrip()
+    return f"{report} Moved {edit.path} to {edit.move_to}.".lstrip()
 
 
 def _review(plans: dict[Path, _Plan], context: ToolContext) -> list[str]:
     """Give each plan its diff, and return the warnings about syntax."""
-    from toh_cli.core.diffs import describe_change
-    from toh_cli.tools.syntax import syntax_warning
-
-    warnings = []
+    found = []
     for path, plan in plans.items():
         if plan.after == plan.before:
             continue
         texts = (TextFile.decode(plan.name, data).text for data in (plan.before, plan.after))
         before, after = ("" if "\0" in text[:HEAD_SIZE] and plan.after is None else text for text in texts)
         plan.change = describe_change(context.workspace.label(path), before, after)
-        if warning := syntax_warning(path, plans[plan.moved_from or path].before, plan.after or b""):
-            warnings.append(f"Warning: {plan.name} was saved, but {warning}.")
-    return warnings
+        # A file that did not parse before may be a template, or in a newer dialect.
+        earlier = plans[plan.moved_from or path].before or b""
+        error = _syntax_error(path, plan.after or b"") if len(earlier) <= _MAX_PARSED_BYTES else ""
+        if error and not _syntax_error(path, earlier):
+            found.append(f"Warning: {plan.name} was saved, but does not parse as {error}.")
+    return found
+
+
+def _syntax_error(path: Path, data: bytes) -> str:
+    if len(data) > _MAX_PARSED_BYTES or not data.strip():
+        return ""
+    try:
+        if path.suffix in (".py", ".pyi"):
+            # `catch_warnings` is not safe in a thread, so this filter stays, for this one name.
+            warnings.filterwarnings("ignore", module=_SOURCE_NAME)
+            ast.parse(data, _SOURCE_NAME)
+        elif path.suffix in (".json", ".ipynb"):
+            text = data.decode("utf-8-sig", "replace")
+            has_comments = re.search(_JSON_WITH_COMMENTS, str(path))
+            json.loads(without_comments(text) if has_comments else text, parse_int=str)
+        elif path.suffix == ".toml":
+            tomllib.loads(data.decode("utf-8-sig", "replace"))
+    except SyntaxError as error:
+        # The version is named because the project's own Python may be newer.
+        return f"Python {sys.version_info[0]}.{sys.version_info[1]}: {error.msg} (line {error.lineno})"
+    except ValueError as error:
+        return f"{path.suffix[1:].upper()}: {error}"
+    except (RecursionError, MemoryError, SystemError):  # The parser's limits, not the file's fault.
+        pass
+    return ""
 
 
 async def _require_permission(plans: dict[Path, _Plan], context: ToolContext) -> None:
