@@ -114,6 +114,27 @@ async def test_the_same_lines_are_not_overwritten_and_the_rest_is_stopped(server
     assert (workspace / "answer").read_text() == "7\n"
 
 
+@pytest.mark.parametrize("is_edit", [False, True])
+async def test_a_save_that_shows_through_an_overlay_is_kept(server, workspace, monkeypatch, is_edit):
+    """The command writes the file from what the attempt knew of it before the save."""
+    in_attempts(monkeypatch, "copies._MAX_COPIED_FILES = 0")
+    command = call("bash", command=r"printf '42\n\n\nend\n' > answer")
+    change = call("edit", path="answer", old_text="0", new_text="42") if is_edit else command
+
+    def respond(request):
+        if results(request):
+            return says("done")
+        (workspace / "answer").write_text("0\n\n\nmine\n")
+        return calls(change)
+
+    server.respond = respond
+    seen = await turn(attempts=1, **AUTO)
+    assert (workspace / "answer").read_text() == f"{42 if is_edit else 0}\n\n\nmine\n"
+    if not is_edit:
+        assert (seen.reason, "answer (it was saved" in seen.end.attempts[0].error) == ("CHECK_FAILED", True)
+        assert any("meanwhile: answer." in each.text for each in seen if isinstance(each, events.Notice))
+
+
 async def test_the_programs_tools_and_hooks_work_on_the_copy(server, workspace):
     def fix(context: ToolContext) -> str:
         (context.cwd / "answer").write_text("42\n")

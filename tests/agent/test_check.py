@@ -36,7 +36,9 @@ async def test_a_failure_goes_back_to_the_model(server):
     assert [each.name for each in end.tool_calls] == ["bash"]
 
 
-@pytest.mark.parametrize(("check", "told"), [("sleep 9", "time limit of 0.02 s"), ("absent-x", "not found")])
+@pytest.mark.parametrize(
+    ("check", "told"), [("sleep 9", "0.02 s and was stopped.]"), ("absent-x", "not found")]
+)
 async def test_a_check_that_hangs_or_cannot_start_fails(server, configure, check, told):
     configure("check_timeout = 0.02" if "sleep" in check else "")
     server.play(says("All pass."))
@@ -114,11 +116,11 @@ async def test_nor_after_a_kill(server, workspace, monkeypatch):
     assert (await turn(**options)).reason == "CHECK_FAILED"
 
 
-async def test_a_plan_is_not_checked(server):
+async def test_a_plan_that_nobody_approves_is_no_pass(server):
     server.play(says("A plan."))
     async with new_agent(check=CHECK) as agent:
         end = await agent.run("/plan fix it")
-    assert (end.ok, end.check.ok, end.check.runs) == (True, False, 0)
+    assert (end.error.reason, end.text, end.check.ok, end.check.runs) == ("CHECK_FAILED", "A plan.", False, 0)
 
 
 async def test_caches_and_the_same_content_are_no_change(server, workspace):

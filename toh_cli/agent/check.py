@@ -33,13 +33,11 @@ from toh_cli.providers.route import Route
 from toh_cli.sessions.checkpoints import Change, Checkpoint, Uncovered, shown
 from toh_cli.sessions.session import new_id
 from toh_cli.tools.bash import BashTool
-from toh_cli.tools.output import clip_line, output_folder
+from toh_cli.tools.output import clip_line
 from toh_cli.tools.registry import ToolRegistry
 
-MAX_RETURNS = 3  # How often a failure goes back to the model.
+_MAX_RETURNS = 3  # How often a failure goes back to the model.
 _OUTPUT_BYTES = 10_000
-_TIMEOUT_NOTE = r"(?m)^\[Timed out after .*\]$"  # Its advice is for the model's own commands.
-_CUT_NOTE = r"(?m)^\[… output truncated: .* in (/.*) to search or read\.\]$"
 _FAILURE_LINE = re.compile(r"FAIL|ERROR|[eE]rror\b|Exception\b|panic|not ok|[✕✗●]")
 _MAX_FAILURE_LINES = 20
 
@@ -62,6 +60,8 @@ _PROGRAMS = (
     r"""(?:^|[;&|(\n])\s*(?:\w+=\S*\s+)*(?:\S*(?:sh|python[\d.]*|node)\s+(?:-\S+\s+)*)?["']?([\w./-]+)"""
 )
 
+_Changes = dict[bytes, Change | Uncovered]  # The first to each file.
+
 
 class Check(Hooks):
     """Runs the command when the model has answered, and sends a failure back to it."""
@@ -76,7 +76,7 @@ class Check(Hooks):
         self._timeout = timeout
         self._checkpointer = checkpointer
         self._is_required = is_required
-        self._denied: DeniedFiles | None = None
+        self._denied: DeniedFiles | None = None  # If there are deny rules.
         self.runs = 0
         self.printed = ""  # By the last run, without the notes for the model.
         self._has_passed = False
@@ -94,9 +94,9 @@ class Check(Hooks):
         self._has_passed = False  # The turn has gone on, so a pass is out of date.
 
     async def after_step(self, turn: TurnContext) -> None:
-        assert self._denied
-        if await asyncio.to_thread(self._denied.are_touched):
-            await self._save_denied_changes(turn)  # Now, since toh could be killed.
+        is_touched = await asyncio.to_thread(self._denied.are_touched) if self._denied else False
+        if is_touched:
+            await self._record_denied(turn, await self._changed_files(turn))  # Now: toh could be killed.
 
     async def before_stop(self, turn: TurnContext, answer: AssistantMessage) -> str | None:
         if turn.permissions.is_planning:  # The check may write, and the model could mend nothing.
@@ -105,33 +105,46 @@ class Check(Hooks):
             return None
         if not (failure := await self.run(turn, turn.emit)):
             return None
-        if self.runs > MAX_RETURNS:
+        if self.runs > _MAX_RETURNS:
             message = f"The check `{one_line(self._command, 80)}` failed {plural(self.runs, 'time')}."
             raise TohError("CHECK_FAILED", message)
         return f"The check failed. Fix the cause, then answer again.\n$ {self._command}\n{failure}"
 
     async def after_turn(self, turn: TurnContext) -> None:
-        if self._is_required or await self._checkpointer.has_changes(turn):
-            checkpoint = await self._checkpointer.so_far(turn)
-            tests = list(_changed_tests(checkpoint, self._command))
+        changed = await self._changed_files(turn)
+        if self._is_required or changed or await self._checkpointer.has_changes(turn):
+            tests = list(_changed_tests(changed, self._command))
             result = CheckResult(self._command, self._has_passed, self.runs, tests)
             turn.check = turn.redactor.redact_content(result)
-        await self._save_denied_changes(turn)
+        await self._record_denied(turn, changed)
+        if turn.check and not self._has_passed:  # If the turn has failed already, that error stands.
+            if turn.permissions.is_planning:
+                message = "The check did not run, since no plan was approved."
+                hint = suggest("Approve a plan, or plan with {}.", "no --check", "/check off")
+                raise TohError("CHECK_FAILED", message, hint)
+            raise TohError("CHECK_FAILED", "The check did not run on the turn's changes.", "Try again.")
 
-    async def _save_denied_changes(self, turn: TurnContext) -> None:
+    async def _changed_files(self, turn: TurnContext) -> _Changes:
+        if not (checkpoint := await self._checkpointer.so_far(turn)):
+            return {}
+        changes = (steps[0].change for steps in checkpoint.steps().values())
+        uncovered = {each.path: each for each in checkpoint.uncovered() if each.is_file}
+        return {**{each.path: each for each in changes if not each.is_folder}, **uncovered}
+
+    async def _record_denied(self, turn: TurnContext, changed: _Changes) -> None:
         if self._denied:
-            names = _changed_files(await self._checkpointer.so_far(turn))
-            own = {str(turn.cwd / os.fsdecode(name)) for name in names}
+            own = {str(turn.cwd / os.fsdecode(name)) for name in changed}
             is_known = self._checkpointer.is_up_to_date(turn)
             await asyncio.to_thread(self._denied.save_record, lambda path: path in own or not is_known)
 
     async def begin(self, turn: TurnContext) -> None:
         """From now on no denied path may change."""
-        self._denied = await asyncio.to_thread(DeniedFiles, turn.permissions, turn.workspace)
+        if any(rule.effect == "deny" for rule in turn.permissions.rules()):
+            self._denied = await asyncio.to_thread(DeniedFiles, turn.permissions, turn.workspace)
 
     async def require_unchanged(self) -> None:
-        assert self._denied
-        _refuse_if_any(await asyncio.to_thread(self._denied.before_check))
+        if self._denied:
+            _refuse_if_any(await asyncio.to_thread(self._denied.before_check))
 
     def require_allowed(self, turn: TurnContext) -> None:
         """For before the model is paid."""
@@ -143,7 +156,6 @@ class Check(Hooks):
 
     async def run(self, turn: TurnContext, emit: Emit) -> str:
         """What a failure printed; empty if it passed. Raises if nothing that the model does could help."""
-        assert self._denied
         self._is_required, self._has_passed = True, False
         await self.require_unchanged()
         if checkpoint := await self._checkpointer.so_far(turn):
@@ -153,19 +165,16 @@ class Check(Hooks):
         call = ToolCall(new_id(), BashTool.name, arguments)
         emit(CheckStarted(turn.redactor.redact_content(replace(call, name=CHECK_CALL))))
         result = await self._execute(turn, call, emit)
-        changed = await asyncio.to_thread(self._denied.after_check)
+        changed = await asyncio.to_thread(self._denied.after_check) if self._denied else []
         self._has_passed = result.status == "ok" and result.exit_code == 0 and not changed
-        stopped = f"[Stopped at its time limit of {self._timeout:g} s.]"
-        output, note = (re.sub(_TIMEOUT_NOTE, stopped, text) for text in (result.output, result.model_note))
-        output = output if self._has_passed else await _with_cut_failures(output, turn)
-        status = "error" if result.status == "ok" and not self._has_passed else result.status
-        result = replace(result, name=CHECK_CALL, output=output, model_note=note, status=status)
+        if result.status == "ok" and not self._has_passed:
+            result = replace(result, status="error")
         self.printed = result.shown
-        emit(CheckFinished(result))
+        emit(CheckFinished(replace(result, name=CHECK_CALL)))
         _refuse_if_any(changed)
         if result.status == "denied":
             raise _cannot_run(result.shown)
-        return "" if self._has_passed else output
+        return "" if self._has_passed else result.output
 
     async def _execute(self, turn: TurnContext, call: ToolCall, emit: Emit) -> ToolResult:
         """Of the hooks only the checkpointer takes part, so that none can change the verdict."""
@@ -178,6 +187,12 @@ class Check(Hooks):
             context.permissions.mode = "full"
         result = await ToolRegistry([BashTool()]).run(context)
         await self._checkpointer.end_call(turn, call.id)
+        if result.status == "error" and (saved := context.saved_output):
+            await turn.workspace.saved_outputs.write(str(saved))
+            with suppress(OSError):
+                return replace(
+                    result, output=await asyncio.to_thread(_with_cut_failures, result.output, saved)
+                )
         return result
 
 
@@ -191,37 +206,19 @@ def drop_bytecode(root: Path, checkpoint: Checkpoint) -> None:
                     compiled.unlink()
 
 
-async def _with_cut_failures(output: str, turn: TurnContext) -> str:
+def _with_cut_failures(output: str, saved: Path) -> str:
     """Many test runners report a failure where it happens, which can be in the part that was cut."""
-    for cut in re.finditer(_CUT_NOTE, output):
-        # The check can print such a note too, so it counts only for toh's own file, which is masked.
-        if (saved := Path(cut[1])).parent == output_folder(turn.permissions.policy):
-            await turn.workspace.saved_outputs.write(cut[1])
-            with suppress(OSError):
-                lines = await asyncio.to_thread(_failure_lines, saved, output)
-                return "\n".join([output[: cut.end()], *lines]) + output[cut.end() :]
-    return output
-
-
-def _failure_lines(file: Path, shown_already: str) -> list[str]:
-    with file.open(errors="replace") as lines:
+    with saved.open(errors="replace") as lines:
         found = (line.rstrip() for line in lines if _FAILURE_LINE.search(line))
-        new = (clip_line(line, 200) for line in found if line not in shown_already)
-        return list(islice(new, _MAX_FAILURE_LINES))
+        new = islice((line for line in found if line not in output), _MAX_FAILURE_LINES)
+        failures = "".join(f"{clip_line(line, 200)}\n" for line in new)
+    after_cut = output.find("\n", output.find(str(saved))) + 1  # The line that marks the cut names the file.
+    return output[:after_cut] + failures + output[after_cut:]
 
 
-def _changed_files(checkpoint: Checkpoint | None) -> dict[bytes, Change | Uncovered]:
-    """The first change to each."""
-    if not checkpoint:
-        return {}
-    changes = (steps[0].change for steps in checkpoint.steps().values())
-    uncovered = {each.path: each for each in checkpoint.uncovered() if each.is_file}
-    return {**{each.path: each for each in changes if not each.is_folder}, **uncovered}
-
-
-def _changed_tests(checkpoint: Checkpoint | None, command: str) -> Iterator[str]:
+def _changed_tests(changed: _Changes, command: str) -> Iterator[str]:
     scripts = {os.path.normpath(name) for name in re.findall(_PROGRAMS, command)}
-    for name, change in sorted(_changed_files(checkpoint).items()):
+    for name, change in sorted(changed.items()):
         if isinstance(change, Change) and change.is_ignored:
             continue
         existed = change.before if isinstance(change, Change) else change.effect != "made"

@@ -12,8 +12,6 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
-from msgspec.structs import replace
-
 from toh_cli.agent.agent import Agent
 from toh_cli.cli.output import abandon, print_json, report_error, say
 from toh_cli.core import events
@@ -133,10 +131,6 @@ class _OneShot:
                 agent.subscribe(self._show)
                 signals.install(agent.cancel)
                 result = await agent.run(parts)
-            if result.ok and result.check and not result.check.ok:  # Status 0 must mean that it passed.
-                message = "The check did not run, since no plan was approved."
-                hint = "Leave out --check, or approve the plan in a terminal."
-                result = replace(result, exception=TohError("CHECK_FAILED", message, hint))
             if (error := result.exception) and error.hint.command == CONTINUE and not session.is_stored:
                 error.hint = Hint(f"{error.hint.advice} Run it again.".strip())
             self._printer.show(result)

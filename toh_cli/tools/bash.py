@@ -47,7 +47,7 @@ _FRAME_KEPT_BYTES = 20_000  # From each end. All that is kept has to be masked.
 _MAX_FILES_IN_QUESTION = 10
 
 _MOVED_NOTE = "[The user moved this command to the background.]"
-_TIMEOUT_NOTE = "[Timed out after {:g} s and was stopped. Raise `timeout`, or use `background`.]"
+_TIMEOUT_NOTE = "[Timed out after {:g} s and was stopped.{}]"
 _AMPERSAND_NOTE = "[In the sandbox, what `&` starts ends with the command. Use `background`.]"
 
 
@@ -124,7 +124,8 @@ class BashTool(Tool[BashArguments]):
         if in_time:
             notes, state = _release(process, shown, jobs)
         else:
-            notes, state = [_TIMEOUT_NOTE.format(timeout)], f"timed out after {timeout:g} s"
+            advice = " Raise `timeout`, or use `background`." if context.can_background else ""
+            notes, state = [_TIMEOUT_NOTE.format(timeout, advice)], f"timed out after {timeout:g} s"
         printed = "\n".join(filter(None, (text, *await run.finish())))
         explained = process.launch.explain(text) if process.launch.explain else []
         return context.result(

@@ -67,6 +67,7 @@ class ToolContext(Struct, kw_only=True):
     is_waiting: bool = False  # For permission, so nothing has been done yet.
     can_background: bool = True  # False for a command whose exit status is what counts.
     partial_output: str = ""  # What an interrupted call had printed.
+    saved_output: Path | None = None  # Where `show` has put what did not fit.
     shows_secrets: bool = False  # The user allowed this very file, so only toh's own keys are masked.
 
     @property
@@ -159,7 +160,9 @@ class ToolContext(Struct, kw_only=True):
         """`output` as the model reads it, with room left in the result. What does not fit goes to a file."""
 
         def save(capture: Capture) -> Path:
-            return self.workspace.saved_outputs.add(capture, self.permissions.policy, self.arguments_text)
+            outputs = self.workspace.saved_outputs
+            self.saved_output = outputs.add(capture, self.permissions.policy, self.arguments_text)
+            return self.saved_output
 
         return output.text(self.output_limit - spare_bytes, self.redactor, save).rstrip("\n")
 

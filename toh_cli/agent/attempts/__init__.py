@@ -11,7 +11,7 @@ from typing import Any, TypeGuard, TypeVar, cast
 from msgspec.structs import replace
 
 from toh_cli.agent.attempts.attempt import Attempt, Copy, Finished, HookSpec, Job, Spent, run_processes
-from toh_cli.agent.attempts.results import AttemptsFolder, AttemptWork, checkpoint_in
+from toh_cli.agent.attempts.results import AttemptsFolder, AttemptWork, saved_since
 from toh_cli.agent.denied_files import record_file
 from toh_cli.agent.turn import TurnContext, overridden_methods
 from toh_cli.agent.turn_builder import TurnBuilder
@@ -22,7 +22,7 @@ from toh_cli.core.git import git_folders
 from toh_cli.core.messages import AssistantMessage, Note, Text, UserMessage, UserPart
 from toh_cli.core.options import Options
 from toh_cli.core.paths import real_path
-from toh_cli.core.text import one_line, plural
+from toh_cli.core.text import listed, one_line, plural
 from toh_cli.images.store import temporary_folder
 from toh_cli.providers.auth import request_headers
 from toh_cli.providers.route import Route
@@ -179,6 +179,18 @@ class Race:
             if attempt.finished.result().is_in_doubt and await self._apply(attempt):
                 return
         await asyncio.gather(*self._running)  # One of the program's hooks may have raised.
+        if any(attempt.finished.result().is_overlaid for attempt in self._attempts):
+            await self._tell_of_saves()
+
+    async def _tell_of_saves(self) -> None:
+        """They showed through the overlays, so they may be why no attempt has passed."""
+        turn = self._turn
+        paths = (
+            path for top in turn.permissions.policy.tops for path in turn.workspace.tree(top).paths(f"{top}/")
+        )
+        if saved := await asyncio.to_thread(list[str], saved_since(self._folder.made, paths)):
+            names = one_line(listed([turn.workspace.label(Path(path)) for path in saved]), 300)
+            turn.emit(Notice(f"The attempts could see what changed in the workspace meanwhile: {names}."))
 
     async def _apply(self, attempt: Attempt) -> bool:
         """Only a pass in the workspace counts.
@@ -188,8 +200,7 @@ class Race:
         turn, check = self._turn, self._check
         attempt.update("applying")
         await check.begin(turn)
-        checkpoint = await asyncio.to_thread(checkpoint_in, attempt.job.checkpoints)
-        work = AttemptWork(turn.cwd, checkpoint, attempt.job.copies)
+        work = await asyncio.to_thread(AttemptWork, turn.cwd, attempt.job, attempt.finished.result().raced)
         try:
             if problem := await self._write(attempt, work):
                 attempt.update("failed", error=problem)
@@ -214,8 +225,8 @@ class Race:
 
         label = f"attempt {attempt.result.n}"
         if conflicts := await self._builder.checkpointer.run_attributed(label, apply, self._turn):
-            listed = ", ".join(f"{path} ({why})" for path, why in conflicts.items())
-            return f"It is in conflict with the workspace: {one_line(listed, 300)}."
+            reasons = ", ".join(f"{path} ({why})" for path, why in conflicts.items())
+            return f"It is in conflict with the workspace: {one_line(reasons, 300)}."
         if left := ", ".join(sorted(map(shown, work.left_out))):
             attempt.events.append(Notice(f"The attempt's changes to {one_line(left, 300)} were not applied."))
         return ""

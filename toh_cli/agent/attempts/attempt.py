@@ -117,6 +117,8 @@ class Finished(Struct):
     error: Error | None
     entries: list[LogEntry] = []
     is_mounted: bool = True
+    is_overlaid: bool = False
+    raced: list[bytes] = []  # The paths that a command changed when the real ones had been saved anew.
 
     @property
     def has_passed(self) -> bool:

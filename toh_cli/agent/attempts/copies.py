@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from toh_cli.agent.attempts.attempt import Copy
 from toh_cli.core.file_tree import CACHE_FOLDERS, is_bulky
@@ -29,6 +30,24 @@ _MAX_LAUNCHER_BYTES = 1 << 20
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
 _CAPABILITY_VERSION = 0x20080522
+
+
+class Underlay(NamedTuple):
+    """The real folder beneath an overlay. What is saved there shows through, unlike in a copy."""
+
+    folder: Path
+    descriptor: int  # The only way to it, once the overlay is mounted at its path.
+    since: int  # When the overlay was made, by the file system's clock.
+
+    def has_changed(self, path: Path) -> bool:
+        """Whether the real file has been saved since. One that is gone conflicts with any change anyway."""
+        with suppress(OSError, ValueError):
+            name = path.relative_to(self.folder)
+            own, *above = (os.lstat(each, dir_fd=self.descriptor) for each in (name, *name.parents))
+            # Moving a folder leaves the times of its files alone, and sets only one of its own.
+            moved = (each for each in above if each.st_ctime_ns != each.st_mtime_ns)
+            return not stat.S_ISDIR(own.st_mode) and any(s.st_ctime_ns >= self.since for s in (own, *moved))
+        return False
 
 
 def enter_mount_namespace() -> bool:
@@ -48,11 +67,15 @@ def enter_mount_namespace() -> bool:
     return True
 
 
-def mount_copies(copies: Sequence[Copy], *, may_overlay: bool) -> None:
+def mount_copies(copies: Sequence[Copy], *, may_overlay: bool) -> list[Underlay]:
     """Only this process and its children see the mounts, so they end with it however it ends."""
+    underlays = []
     for original, folder in copies:
         folder.mkdir(parents=True)
-        if not (may_overlay and _is_large(original) and _overlay(original, folder, folder.parent)):
+        since = folder.stat().st_ctime_ns
+        if may_overlay and _is_large(original) and _overlay(original, folder, folder.parent):
+            underlays.append(Underlay(original, os.open(original, os.O_RDONLY), since))
+        else:
             for bulky in _copy_files(original, folder, leave_bulky=may_overlay):
                 place = folder / bulky.relative_to(original)
                 if not _overlay(bulky, place, folder.parent):
@@ -60,6 +83,7 @@ def mount_copies(copies: Sequence[Copy], *, may_overlay: bool) -> None:
         _mount(str(folder), original, flags=_BIND | _RECURSIVE)
     if os.geteuid():  # A new user namespace grants capabilities, with which a file's mode would not count.
         _call("capset", (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)())
+    return underlays
 
 
 def make_separate_copies(copies: Sequence[Copy]) -> None:

@@ -6,14 +6,15 @@ on it, or by the next toh if a kill has left it half written.
 
 import os
 import shutil
+import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from toh_cli.agent.attempts.attempt import STOP_SECONDS, Copy
+from toh_cli.agent.attempts.attempt import STOP_SECONDS, Job
 from toh_cli.agent.check import drop_bytecode
 from toh_cli.core.errors import TohError
 from toh_cli.core.file_tree import is_bulky
@@ -38,15 +39,19 @@ from toh_cli.sessions.checkpoints import (
 )
 from toh_cli.sessions.checkpoints.revert import Reversion
 
+_RACED = "it was saved before the attempt's command changed it"
+
 
 class AttemptWork:
     """What an attempt has changed, as it bears on the workspace at `root`."""
 
-    def __init__(self, root: Path, checkpoint: Checkpoint | None, copies: Sequence[Copy]) -> None:
+    def __init__(self, root: Path, job: Job, raced: Collection[bytes]) -> None:
         self.root = root
-        self.sources = [checkpoint] if checkpoint else []
+        # That of its one turn, unless it changed nothing.
+        self.sources = [*filter(None, map(read_checkpoint, job.checkpoints.glob("*/*/*.log")))][:1]
+        self._raced = raced
         self._began = time.time_ns()
-        moves = [(copy.folder, copy.original) for copy in copies]
+        moves = [(copy.folder, copy.original) for copy in job.copies]
 
         def moved(path: bytes) -> bytes:
             return os.fsencode(relocated(os.fsdecode(path), moves))
@@ -65,8 +70,11 @@ class AttemptWork:
         """Each path's steps with their ends swapped, so that to revert them is to do them."""
         for path, steps in self._steps.items():
             if path not in self.left_out and path not in self._output:
-                changes = (step.change for step in reversed(steps))
-                yield [Step(Change(path, c.after, c.before, is_ignored=c.is_ignored), "") for c in changes]
+                changes = (step.change for step in steps)
+                swapped = [Change(path, c.after, c.before, is_ignored=c.is_ignored) for c in changes]
+                if path in self._raced:  # Its earlier version may not be the one that the attempt built on.
+                    swapped[0] = replace(swapped[0], conflict=_RACED)
+                yield [Step(change, "") for change in reversed(swapped)]
 
     def remove_check_output(self, turn: Checkpoint) -> None:
         """After a failed check in the workspace.
@@ -92,7 +100,7 @@ class AttemptsFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._made = time.time()
+        self.made = time.time()
         self._lock = os.open(path, os.O_RDONLY)
         if not acquire_lock(self._lock, 0):
             os.close(self._lock)
@@ -125,11 +133,9 @@ class AttemptsFolder:
             if not (failures := reversion.write()):
                 journal.add(Finished())
         for path, step in reversion.steps.items():
-            if (
-                step.change.is_ignored
-            ):  # A build must not take its old output for newer than the user's saves.
+            if step.change.is_ignored:  # A build must not take old output for newer than the user's saves.
                 with suppress(OSError):
-                    os.utime(os.path.join(bytes(work.root), path), (self._made,) * 2, follow_symlinks=False)
+                    os.utime(os.path.join(bytes(work.root), path), (self.made,) * 2, follow_symlinks=False)
         return {shown(path): why for path, why in failures.items()}
 
     def keep(self) -> None:
@@ -180,6 +186,8 @@ def remove_abandoned() -> Iterator[str]:
             folder.remove()
 
 
-def checkpoint_in(stores: Path) -> Checkpoint | None:
-    """That of an attempt's one turn. None if it changed nothing."""
-    return next(filter(None, map(read_checkpoint, stores.glob("*/*/*.log"))), None)
+def saved_since(moment: float, files: Iterable[str]) -> Iterator[str]:
+    for file in files:
+        with suppress(OSError):
+            if (status := os.lstat(file)).st_ctime > moment and not stat.S_ISDIR(status.st_mode):
+                yield file

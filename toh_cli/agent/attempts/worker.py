@@ -30,6 +30,7 @@ from toh_cli.agent.attempts.attempt import (
     Spent,
     encode,
 )
+from toh_cli.agent.checkpointer import Checkpointer
 from toh_cli.agent.model import UsageTracker
 from toh_cli.agent.turn import Hooks, TurnContext
 from toh_cli.core import events, project
@@ -75,18 +76,19 @@ def main(sockets: list[int]) -> None:
 def _run_attempt(descriptor: int) -> NoReturn:
     channel = _Channel(descriptor)
     job: Job = channel.receive()
-    is_mounted = copies.enter_mount_namespace()
-    threading.Thread(target=channel.listen, daemon=True).start()
+    is_mounted, underlays = copies.enter_mount_namespace(), []
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=channel.listen, args=[loop], daemon=True).start()
     try:
         if is_mounted:
             # The program's own tools and hooks run outside this process, where no overlay can be seen.
-            copies.mount_copies(job.copies, may_overlay=not (job.hooks or job.tools))
+            underlays = copies.mount_copies(job.copies, may_overlay=not (job.hooks or job.tools))
         else:
             copies.make_separate_copies(job.copies)
             _move_job(job)
         os.chdir(job.roots[0])
         checkpoints.private_stores = job.checkpoints
-        asyncio.run(_AttemptAgent(job, channel, is_mounted=is_mounted).work())
+        loop.run_until_complete(_AttemptAgent(job, channel, underlays, is_mounted=is_mounted).work())
     except Exception as error:
         channel.send(Finished(TurnResult(), Error.of(explain(error))))
     os._exit(0)  # The listening thread holds the socket.
@@ -111,12 +113,11 @@ class _Channel:
 
     def __init__(self, descriptor: int) -> None:
         self.has_ended = False
+        self.is_in_use = False  # Whether an agent runs, which has to be ended in good order.
+        self.inbox = asyncio.Queue[object]()
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._stream = self._socket.makefile("rb")
-        self._listener: Callable[[object], object] | None = None
-        self._backlog: list[object] = []
-        self._lock = threading.Lock()
 
     def send(self, message: object) -> None:
         with suppress(ConnectionError):
@@ -128,23 +129,14 @@ class _Channel:
             return pickle.loads(self._stream.read(int.from_bytes(self._stream.read(SIZE_BYTES))))
         return None
 
-    def deliver_to(self, listener: Callable[[object], object]) -> None:
-        with self._lock:
-            self._listener = listener
-            for message in self._backlog:
-                listener(message)
-
-    def listen(self) -> None:
+    def listen(self, loop: asyncio.AbstractEventLoop) -> None:
+        """In a thread, so that the end is heard during the copying too."""
         while not self.has_ended:
             message = self.receive()
             self.has_ended = message is None
-            with self._lock, suppress(RuntimeError):  # The event loop may have ended.
-                if self._listener:
-                    self._listener(message)
-                elif message is None:  # Nothing runs yet that would need to be ended in good order.
-                    os._exit(0)
-                else:
-                    self._backlog.append(message)
+            loop.call_soon_threadsafe(self.inbox.put_nowait, message)
+        if not self.is_in_use:
+            os._exit(0)
         signal.alarm(STOP_SECONDS)
 
 
@@ -160,8 +152,32 @@ class _SharedTracker(UsageTracker):
         self._channel.send(Spent(usage, cost))
 
 
+class _SaveWatcher(Hooks):
+    """Finds the files that a command changed after the user had saved them beneath the overlay.
+
+    The command may have worked from the version before that save, so no merge can be trusted to keep it.
+    A file tool reads what it replaces, and after any first change the overlay hides the real file.
+    """
+
+    def __init__(self, checkpointer: Checkpointer, underlays: list[copies.Underlay]) -> None:
+        self.is_raced: dict[bytes, bool] = {}  # For each path that has been changed.
+        self._checkpointer = checkpointer
+        self._underlays = underlays
+
+    async def after_step(self, turn: TurnContext) -> None:
+        checkpoint = await self._checkpointer.so_far(turn)
+        for call in checkpoint.calls if checkpoint else ():
+            for name in {change.path for change in call.changes} - self.is_raced.keys():
+                is_saved = any(each.has_changed(turn.cwd / os.fsdecode(name)) for each in self._underlays)
+                self.is_raced[name] = is_saved and not call.names_its_file
+
+    after_turn = after_step
+
+
 class _AttemptAgent(Agent):
-    def __init__(self, job: Job, channel: _Channel, *, is_mounted: bool) -> None:
+    def __init__(
+        self, job: Job, channel: _Channel, underlays: list[copies.Underlay], *, is_mounted: bool
+    ) -> None:
         session = Session(job.session_id, job.roots[0])
         session.append(*job.entries)
         super().__init__(
@@ -174,6 +190,7 @@ class _AttemptAgent(Agent):
         self._job, self._channel, self._is_mounted = job, channel, is_mounted
         self._inherited = len([*session.active_entries()])
         self._tracker = _SharedTracker(job.options.get("max_cost"), channel)
+        self._saves = _SaveWatcher(self._builder.checkpointer, underlays) if underlays else None
         self._call_ids = itertools.count()
         self._replies: dict[int, asyncio.Future[Any]] = {}
         self._stop_reporting = self.subscribe(self._report)
@@ -183,27 +200,31 @@ class _AttemptAgent(Agent):
             policy.readable += tuple(copy.folder for copy in job.copies)
 
     async def work(self) -> None:
-        job, loop = self._job, asyncio.get_running_loop()
+        job = self._job
         if job.images:
             TemporaryImages(job.images).use()
         self.take_notices()  # The parent has shown the same.
         async with self:
-            self._channel.deliver_to(lambda message: loop.call_soon_threadsafe(self._receive, message))
+            self._channel.is_in_use, self._listening = True, asyncio.create_task(self._listen())
             result = await (self.run(job.prompt) if job.prompt else self.retry())
             redact = self._workspace.result_redactor.redact
             changes = tuple(replace(change, diff=redact(change.diff)) for change in result.changes)
             error = Error.of(result.exception) if result.exception else None
             result = replace(result, changes=changes, exception=None)
-            self._channel.send(Finished(result, error, self._new_entries(), self._is_mounted))
+            raced = (
+                [path for path, is_raced in self._saves.is_raced.items() if is_raced] if self._saves else []
+            )
+            entries = self._new_entries()
+            self._channel.send(Finished(result, error, entries, self._is_mounted, bool(self._saves), raced))
 
     def _prepare_turn(self, *args: Any, **kwargs: Any) -> TurnContext:
         turn = super()._prepare_turn(*args, **kwargs)
         if not turn.parent:
             self._builder.overview.stop()
-            turn.model, turn.sections = (
-                replace(turn.model, tracker=self._tracker),
-                turn.sections | self._job.overview,
-            )
+            turn.model = replace(turn.model, tracker=self._tracker)
+            turn.sections = turn.sections | self._job.overview
+            if self._saves:  # Just before the checkpointer, which closes its record in `after_turn`.
+                turn.hooks = [*turn.hooks[:-1], self._saves, turn.hooks[-1]]
         return turn
 
     def _place_images(self) -> None:
@@ -217,17 +238,17 @@ class _AttemptAgent(Agent):
         if not isinstance(event, _UNREPORTED):
             self._channel.send(event)
 
-    def _receive(self, message: object) -> None:
-        match message:
-            case Spent(usage, cost):
-                UsageTracker.add(self._tracker, usage, cost)
-            case Reply(id, value):
-                if (waiting := self._replies.pop(id, None)) and not waiting.done():
+    async def _listen(self) -> None:
+        while (message := await self._channel.inbox.get()) is not None:
+            match message:
+                case Spent(usage, cost):
+                    UsageTracker.add(self._tracker, usage, cost)
+                case Reply(id, value) if not (waiting := self._replies.pop(id)).done():
                     waiting.set_result(value)
-            case None:
-                self.cancel()
-                for id in list(self._replies):
-                    self._receive(Reply(id, None))
+        self.cancel()
+        for waiting in self._replies.values():
+            if not waiting.done():
+                waiting.set_result(None)
 
     def _new_entries(self) -> list[LogEntry]:
         return [*self.session.active_entries()][self._inherited :]

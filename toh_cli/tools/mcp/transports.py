@@ -4,9 +4,11 @@ import asyncio
 import logging
 import os
 import re
+import ssl
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -26,7 +28,7 @@ _INHERITED = (
     r"LANG|LC_\w+|TZ|TMPDIR|XDG_\w+|SSL_CERT_(FILE|DIR)|NODE_EXTRA_CA_CERTS|(?i:(https?|all|no)_proxy)"
 )
 
-_GRACE_SECONDS = 0.5  # Seconds between the end of its input and SIGTERM.
+_GRACE_SECONDS = 0.5  # Between the end of its input and SIGTERM.
 
 # The package keeps the process to itself, so the signals come from a watcher in the server's own group.
 # It obeys a named pipe that toh holds open: a line means SIGTERM, and the end SIGKILL.
@@ -37,6 +39,7 @@ exec 4<>"$1" 3<"$1" 4>&-; command -p rm -f "$1"; shift
 exec "$@" 3<&-
 """
 
+_CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
 _MAX_EVENT_BYTES = 32 << 20  # The package's own limit is too small for a screenshot.
 
 
@@ -123,8 +126,16 @@ def server_url(settings: McpSettings) -> str:
 def http_client(url: str) -> httpx2.AsyncClient:
     """It has no timeout: its callers keep the time."""
     _, proxy = proxy_for(url) or (None, None)
-    transport = httpx2.AsyncHTTPTransport(proxy=proxy)
+    transport = httpx2.AsyncHTTPTransport(
+        verify=_tls_context(*map(os.environ.get, _CERTIFICATE_VARIABLES)), proxy=proxy
+    )
     return httpx2.AsyncClient(transport=transport, headers={"user-agent": USER_AGENT}, timeout=None)
+
+
+@lru_cache(maxsize=1)
+def _tls_context(*_variables: str | None) -> ssl.SSLContext:
+    """One for all clients, since it takes 30 ms to load the certificates."""
+    return httpx2.create_ssl_context()
 
 
 @contextmanager
