@@ -1,14 +1,17 @@
-"""The small hooks of every agent: a ready sandbox, cache notices, job news, trusted URLs, loop detection."""
+"""The small hooks: a ready sandbox, cache notices, MCP tools, job news, trusted URLs and loop detection."""
 
 from __future__ import annotations
 
 import asyncio
 import re
 from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Struct
 
+from toh_cli.agent.system_prompt import Sections, clean_sections
 from toh_cli.agent.tokens import last_counted_reply
 from toh_cli.agent.turn import Hooks, TurnContext
 from toh_cli.core import messages
@@ -18,6 +21,11 @@ from toh_cli.core.messages import AssistantMessage, Note, ToolCall, ToolResult, 
 from toh_cli.providers.route import Route, cost_of
 from toh_cli.sessions.session import SystemPrompt
 from toh_cli.tools.output import SAVED_PATH
+from toh_cli.tools.registry import ToolRegistry
+from toh_cli.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from toh_cli.tools.mcp import McpServers
 
 HEAD_START = 0.05  # Seconds that a request has to itself. A quicker reply costs no preparation.
 _MIN_CACHED_TOKENS = 1024  # Vendors cache nothing shorter.
@@ -112,6 +120,33 @@ class CacheMissDetector(Hooks):
         if before.system != now.system:
             return "the system prompt changed"
         return "the tool list changed" if before.tools != now.tools else None
+
+
+class McpTools(Hooks):
+    """Gives a turn the tools and instructions of the MCP servers, and follows their changes."""
+
+    runs_in_subagents = False  # Each has its own.
+
+    def __init__(self, servers: McpServers, others: Sequence[Tool[Any]], keep: Callable[[str], bool]) -> None:
+        """`others` are the turn's other tools. `keep` says by its name whether it may use an MCP tool."""
+        self._servers, self._others, self._keep = servers, others, keep
+        self._sections: Sections = {}
+        self._listing: object = None
+
+    def add_to(self, turn: TurnContext) -> None:
+        kept = {name: text for name, text in turn.sections.items() if name not in self._sections}
+        self._listing = self._servers.listing
+        tools, self._sections = self._servers.offer(self._keep)
+        turn.tools = ToolRegistry([*self._others, *tools])
+        turn.sections = kept | clean_sections(self._sections, turn.redactor)
+
+    async def after_step(self, turn: TurnContext) -> None:
+        if not (turn.last_reply and turn.last_reply.calls):  # Nothing may come into a paused reply.
+            return
+        await self._servers.refresh("tools")
+        if self._servers.listing != self._listing:
+            self.add_to(turn)
+        turn.store_system_prompt()
 
 
 class JobWatcher(Hooks):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from toh_cli.agent import system_prompt
 from toh_cli.agent.checkpointer import Checkpointer
 from toh_cli.agent.extensions import Extensions, NestedInstructions, SubagentLimits
-from toh_cli.agent.hooks import CacheMissDetector, JobWatcher, LoopDetector, SandboxWarmUp, UrlTrust
+from toh_cli.agent.hooks import CacheMissDetector, JobWatcher, LoopDetector, McpTools, SandboxWarmUp, UrlTrust
 from toh_cli.agent.model import ModelClient, ModelResolver, UsageTracker
 from toh_cli.agent.overview import ProjectOverview, describe_folder
 from toh_cli.agent.plan import Planning
@@ -170,8 +170,6 @@ class TurnBuilder(Struct, kw_only=True, eq=False):
             subagent=subagent.name if subagent else "",
         )
         if self.mcp and tool_set != "minimal":
-            from toh_cli.agent.mcp_tools import McpTools
-
             (mcp_tools := McpTools(self.mcp, tools, keep=limits.allows)).add_to(turn)
             turn.hooks = [mcp_tools, *turn.hooks]
         return turn
