@@ -16,7 +16,7 @@ from figures import Row
 from toh_cli.core.file_tree import FileTree
 from toh_cli.sessions.checkpoints import Header
 from toh_cli.sessions.checkpoints.history import describe
-from toh_cli.sessions.checkpoints.recorder import Recorder, TurnRecord
+from toh_cli.sessions.checkpoints.recorder import Recorder, TurnRecorder
 from toh_cli.tools.permissions.paths import PathPolicy
 
 RUNS = 9
@@ -55,16 +55,16 @@ def _turn(root: Path, timings: Timings, label: str) -> None:
     """A new toh. The user changes one file while the model thinks, and its command changes another."""
     recorder = Recorder(root, PathPolicy(root).is_secret)
     with closing(FileTree(root)) as tree:
-        turn = TurnRecord(Header("turn"), [tree])
+        turn = TurnRecorder(recorder, Header("turn"), [tree])
         with timings.of(f"{label}: first look, while the model thinks"):
             recorder.prepare([tree]).complete()
         (root / "0/0.py").write_text(os.urandom(8).hex())
         with timings.of(f"{label}: before and after a command"):
-            recorder.begin(turn, "call", "bash", "make", None)
+            turn.begin("call", "bash", "make", None, ())
             (root / "0/1.py").write_text(os.urandom(8).hex())
-            recorder.end(turn, "call")
+            turn.end("call")
         with timings.of(f"{label}: end of the turn, with the diff"):
-            checkpoint = recorder.finish(turn)
+            checkpoint = turn.finish()
             changes = describe([checkpoint] if checkpoint else [])
         recorder.discard()
     assert [change.path for change in changes] == ["0/1.py"]

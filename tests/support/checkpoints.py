@@ -9,7 +9,7 @@ from pathlib import Path
 
 from toh_cli.core.file_tree import FileTree
 from toh_cli.sessions.checkpoints import Header, history, undo
-from toh_cli.sessions.checkpoints.recorder import Recorder, TurnRecord
+from toh_cli.sessions.checkpoints.recorder import Recorder, TurnRecorder
 
 COMMIT = "git -c user.name=t -c user.email=t@example.com commit -qm message"
 
@@ -50,18 +50,20 @@ class Turns:
         if not self._recorder:
             self._recorder = Recorder(Path.cwd(), lambda path: path.name == ".env")
             self._tree = FileTree(Path.cwd(), watch=self._watch)
-        self._record = TurnRecord(Header("turn", session, str(next(self._ids)), prompt), [self._tree])
+        self._record = TurnRecorder(
+            self._recorder, Header("turn", session, str(next(self._ids)), prompt), [self._tree]
+        )
         yield
-        checkpoint = self._recorder.finish(self._record)
+        checkpoint = self._record.finish()
         self.changes = history.describe([checkpoint]) if checkpoint else ()
         self.notices += filter(None, [checkpoint and history.uncovered_notice(checkpoint)])
 
     @contextmanager
     def call(self, command="", file=None, jobs=(), is_job=False):
         key = object()
-        self._recorder.begin(self._record, key, command, command, file and Path(file).absolute(), jobs)
+        self._record.begin(key, command, command, file and Path(file).absolute(), jobs)
         yield
-        self._recorder.end(self._record, key, [*jobs, command] if is_job else jobs)
+        self._record.end(key, [*jobs, command] if is_job else jobs)
 
     def bash(self, command, **options):
         with self.call(command, **options):

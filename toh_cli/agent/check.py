@@ -127,7 +127,7 @@ class Check(Hooks):
     async def _changed_files(self, turn: TurnContext) -> _Changes:
         if not (checkpoint := await self._checkpointer.so_far(turn)):
             return {}
-        changes = (steps[0].change for steps in checkpoint.steps().values())
+        changes = (steps[0] for steps in checkpoint.steps().values())
         uncovered = {each.path: each for each in checkpoint.uncovered() if each.is_file}
         return {**{each.path: each for each in changes if not each.is_folder}, **uncovered}
 

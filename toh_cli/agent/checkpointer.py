@@ -18,12 +18,13 @@ from toh_cli.core.git import is_large_repository
 from toh_cli.core.messages import AssistantMessage, FileChange, Note, ToolCall, ToolResult, UserMessage
 from toh_cli.core.paths import identity_of
 from toh_cli.core.text import one_line, well_formed
+from toh_cli.sessions.store import read_undo_notes, update_undo_notes
 
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
 
     from toh_cli.sessions.checkpoints import Checkpoint
-    from toh_cli.sessions.checkpoints.recorder import Recorder, TurnRecord
+    from toh_cli.sessions.checkpoints.recorder import Recorder, TurnRecorder
 
 T = TypeVar("T")
 
@@ -37,7 +38,8 @@ class _TurnState:
         self.prompt = ""
         self.undo_notes = 0  # How many the model was given.
         self.timer: asyncio.TimerHandle | None = None
-        self.record: TurnRecord | None = None
+        self.recorder: TurnRecorder | None = None
+        self.roots: tuple[Path, ...] = ()  # Those that the recorder follows.
         self.open_calls: set[tuple[str, Hashable]] = set()  # By turn, since a subagent's ids are its own.
         self.has_begun = False
         self.has_failed = False
@@ -71,8 +73,6 @@ class Checkpointer(Hooks):
             state.timer = asyncio.get_running_loop().call_later(delay, self._prepare, state)
         if not turn.session.context:
             return None
-        from toh_cli.sessions.store import read_undo_notes
-
         state.undo_notes = len(notes := read_undo_notes(turn.cwd, turn.session.id))
         return UserMessage((*map(Note, notes), *prompt.content))
 
@@ -106,18 +106,16 @@ class Checkpointer(Hooks):
 
     async def after_turn(self, turn: TurnContext) -> None:
         state = self._state_of(turn)
-        for turn_id, key in list(state.open_calls):  # They were interrupted.
-            if turn_id == turn.id and turn.parent:
-                await self.end_call(turn, key)
         if turn.parent:
+            for key in [key for id, key in state.open_calls if id == turn.id]:  # They were interrupted.
+                await self.end_call(turn, key)
             return
+        self.postpone(turn)
         self._state = None
-        if state.timer:
-            state.timer.cancel()
-        if state.record and self._recorder:
+        if recorder := state.recorder:
             if state.has_begun and (state.open_calls or not self._is_idle):
-                self._recorder.hurry()
-            finishing = self._submit(self._finish, state)
+                recorder.recorder.hurry()
+            finishing = self._submit(_finish, recorder, state.edits)
             if state.has_begun:  # If not, an interrupt need not wait for a first look at the workspace.
                 turn.changes, notice = await self._outcome_of(state, finishing) or ((), "")
                 if notice:
@@ -125,8 +123,6 @@ class Checkpointer(Hooks):
         if state.has_failed:
             turn.changes = tuple((state.edits | {change.path: change for change in turn.changes}).values())
         if state.undo_notes and turn.is_prompt_stored:
-            from toh_cli.sessions.store import update_undo_notes
-
             await asyncio.to_thread(update_undo_notes, turn.cwd, turn.session.id, drop=state.undo_notes)
 
     def postpone(self, turn: TurnContext) -> None:
@@ -136,15 +132,13 @@ class Checkpointer(Hooks):
 
     async def so_far(self, turn: TurnContext) -> Checkpoint | None:
         """What the running turn's finished calls have changed."""
-        from toh_cli.sessions.checkpoints import read_checkpoint
-
-        writer = record.writer if (record := self._state_of(turn).record) else None
-        return await asyncio.to_thread(read_checkpoint, writer.file) if writer else None
+        recorder = self._state_of(turn).recorder
+        return await asyncio.to_thread(recorder.so_far) if recorder else None
 
     async def has_changes(self, turn: TurnContext) -> bool:
         """Whether the running turn has changed files, or may have without a checkpoint."""
         saved, state = await self.so_far(turn), self._state_of(turn)
-        return bool(saved and (saved.steps() or saved.uncovered())) or (state.has_failed and state.has_begun)
+        return bool(saved and not saved.is_empty()) or (state.has_failed and state.has_begun)
 
     def is_up_to_date(self, turn: TurnContext) -> bool:
         """Whether `so_far` has all of the turn. It lacks a call that was interrupted."""
@@ -173,28 +167,24 @@ class Checkpointer(Hooks):
         self, turn: TurnContext, key: Hashable, label: str, command: str, path: Path | None
     ) -> None:
         """What changes until `end_call` is the turn's. With a `path`, only that is."""
-        from toh_cli.sessions.checkpoints.provenance import may_name_paths
-
-        state = self._state_of(turn)
+        state, call = self._state_of(turn), (turn.id, key)
         if state.has_failed:
             return
         await self.end_call(turn, key)  # A call can announce one change after another.
-        recorder, record = self._open(state)
+        recorder, jobs = self._recorder_of(state), _jobs(turn)
         label = one_line(turn.redactor.redact(label), _MAX_LABEL_LENGTH)
         command = turn.redactor.redact(command)  # Other tohs read it from a file.
-        begin = partial(recorder.begin, record, (turn.id, key), label, command, path, _jobs(turn))
-        state.open_calls.add((turn.id, key))
-        await self._run(state, begin, may_be_quick=not (path or may_name_paths(command)))
+        state.open_calls.add(call)
+        if path or not self._at_once(recorder.begin_at_once, call, label, command, jobs):
+            await self._outcome_of(state, self._submit(recorder.begin, call, label, command, path, jobs))
         state.has_begun = True
 
     async def end_call(self, turn: TurnContext, key: Hashable, *, has_failed: bool = False) -> None:
-        state = self._state_of(turn)
-        if (turn.id, key) in state.open_calls and self._recorder and state.record:
-            state.open_calls.remove((turn.id, key))
-            end = partial(
-                self._recorder.end, state.record, (turn.id, key), _jobs(turn), has_failed=has_failed
-            )
-            await self._run(state, end)
+        state, call = self._state_of(turn), (turn.id, key)
+        if call in state.open_calls and (recorder := state.recorder):
+            state.open_calls.remove(call)
+            if not self._at_once(recorder.end_at_once, call, jobs := _jobs(turn)):
+                await self._outcome_of(state, self._submit(recorder.end, call, jobs, has_failed))
 
     def _state_of(self, turn: TurnContext, prompt: object = None) -> _TurnState:
         main = turn.parent or turn
@@ -209,48 +199,35 @@ class Checkpointer(Hooks):
             message = f"The workspace {turn.cwd} has been renamed or deleted."
             raise TohError("STORAGE", message, "Start toh again where it is now.")
 
-    def _open(self, state: _TurnState) -> tuple[Recorder, TurnRecord]:
-        from toh_cli.sessions.checkpoints import Header
-        from toh_cli.sessions.checkpoints.recorder import Recorder, TurnRecord
+    def _recorder_of(self, state: _TurnState) -> TurnRecorder:
+        turn, roots = state.turn, tuple(state.turn.permissions.policy.roots)
+        if not state.recorder:
+            from toh_cli.sessions.checkpoints import Header
+            from toh_cli.sessions.checkpoints.recorder import Recorder, TurnRecorder
 
-        turn, roots = state.turn, state.turn.permissions.policy.roots
-        outermost = [root for root in dict.fromkeys(roots) if not any(up in roots for up in root.parents)]
-        trees = [turn.workspace.tree(root) for root in outermost]
-        self._recorder = self._recorder or Recorder(turn.cwd, _secret_test(turn))
-        header = Header("turn", turn.session.id, turn.id, state.prompt)
-        state.record = state.record or TurnRecord(header, trees)
-        state.record.trees = trees  # A folder can be added in the middle of a turn.
-        return self._recorder, state.record
+            self._recorder = self._recorder or Recorder(turn.cwd, _secret_test(turn))
+            state.recorder = TurnRecorder(
+                self._recorder, Header("turn", turn.session.id, turn.id, state.prompt), []
+            )
+        if roots != state.roots:  # A folder can be added in the middle of a turn.
+            outermost = (root for root in dict.fromkeys(roots) if not any(up in roots for up in root.parents))
+            state.roots, state.recorder.trees = roots, [*map(turn.workspace.tree, outermost)]
+        return state.recorder
 
     def _prepare(self, state: _TurnState) -> None:
-        if not state.record and state.folder:  # If this fails, so does the first call's, which says why.
-            recorder, record = self._open(state)
-            self._submit(recorder.prepare, record.trees)
-
-    def _finish(self, state: _TurnState) -> tuple[tuple[FileChange, ...], str]:
-        """What the turn changed, and the notice about what undo does not cover."""
-        assert self._recorder and state.record  # noqa: PT018
-        if not (checkpoint := self._recorder.finish(state.record)):
-            return (), ""
-        from toh_cli.sessions.checkpoints.history import describe, uncovered_notice
-
-        uncovered = {os.fsdecode(each.path) for each in checkpoint.uncovered()} & state.edits.keys()
-        changes = (
-            state.edits[each.path] if each.path in uncovered else each for each in describe([checkpoint])
-        )
-        return tuple(changes), uncovered_notice(checkpoint)
-
-    async def _run(self, state: _TurnState, work: Callable[[], None], *, may_be_quick: bool = True) -> None:
-        """Most commands change nothing, and then the hop to a thread would be most of the cost."""
-        is_quick = may_be_quick and self._is_idle
-        if is_quick and self._recorder and state.record and self._recorder.has_nothing_to_do(state.record):
-            with suppress(OSError):  # The thread tries again, and reports it.
-                return work()
-        return await self._outcome_of(state, self._submit(work))
+        if not state.recorder and state.folder:  # If this fails, so does the first call's, which says why.
+            recorder = self._recorder_of(state)
+            self._submit(recorder.recorder.prepare, recorder.trees)
 
     @property
     def _is_idle(self) -> bool:
         return not self._last_job or self._last_job.done()
+
+    def _at_once(self, work: Callable[..., bool], *args: Any) -> bool:
+        """Most commands change nothing, and then the hop to a thread would be most of the cost."""
+        with suppress(OSError):  # The thread tries again, and reports it.
+            return self._is_idle and work(*args)
+        return False
 
     def _submit(self, work: Callable[..., T], *args: Any) -> Future[T]:
         from concurrent.futures import ThreadPoolExecutor
@@ -275,6 +252,17 @@ class Checkpointer(Hooks):
                     Notice(f"{scope} has no checkpoint, so it cannot be undone. {cause.message} {cause.hint}")
                 )
             return None
+
+
+def _finish(recorder: TurnRecorder, edits: dict[str, FileChange]) -> tuple[tuple[FileChange, ...], str]:
+    """What the turn changed, and the notice about what undo does not cover."""
+    if not (checkpoint := recorder.finish()):
+        return (), ""
+    from toh_cli.sessions.checkpoints.history import describe, uncovered_notice
+
+    uncovered = {os.fsdecode(each.path) for each in checkpoint.uncovered()} & edits.keys()
+    changes = (edits[each.path] if each.path in uncovered else each for each in describe([checkpoint]))
+    return tuple(changes), uncovered_notice(checkpoint)
 
 
 def _jobs(turn: TurnContext) -> list[str]:

@@ -15,8 +15,7 @@ from toh_cli.core.file_tree import CACHE_FOLDERS, VERSION_CONTROL_FOLDERS
 from toh_cli.core.paths import is_within, stamp_of
 from toh_cli.core.project import originals
 from toh_cli.core.storage import PRIVATE, Versioned, read_document, write_atomically
-from toh_cli.sessions.checkpoints import make_private_folder, store_of
-from toh_cli.sessions.checkpoints.baseline import read_file
+from toh_cli.sessions.checkpoints import make_private_folder, read_file, store_of
 from toh_cli.tools.permissions import Permissions
 from toh_cli.tools.visibility import is_too_broad
 from toh_cli.tools.workspace import Workspace

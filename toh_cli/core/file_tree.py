@@ -368,10 +368,6 @@ class Packages:
         self._unwatched: deque[tuple[str, str]] = deque()
         self._changes: Counter[str] = Counter()
 
-    @property
-    def is_watching(self) -> bool:
-        return not self._unwatched
-
     def follow(self, folder: str) -> None:
         """`watch_one` does the work, of which there is none if the folder is still being watched."""
         if sys.platform == "linux":
@@ -379,10 +375,11 @@ class Packages:
                 self._inotify = self._inotify or Inotify()
                 self._unwatched.append((folder, folder))
 
-    def watch_one(self) -> None:
-        """Breadth first, so that it is the deepest folders that the limit leaves out."""
+    def watch_one(self) -> bool:
+        """False if none is left. Breadth first, so that the limit leaves out the deepest folders."""
+        if not (self._unwatched and self._inotify):
+            return False
         top, folder = place = self._unwatched.popleft()
-        assert self._inotify
         if len(self._places) >= min(_MAX_WATCHES, self._inotify.max_watches // 2):
             self._unwatched.clear()
         elif (watch := self._inotify.watch(folder, _WATCHED)) >= 0 and self._places.get(watch) != place:
@@ -390,6 +387,7 @@ class Packages:
             with suppress(OSError), os.scandir(folder) as entries:
                 inside = (each for each in entries if each.is_dir(follow_symlinks=False))
                 self._unwatched += ((top, each.path) for each in inside if not _is_cache(each.name))
+        return True
 
     def has_events(self) -> bool:
         return bool(self._inotify and self._inotify.has_events())

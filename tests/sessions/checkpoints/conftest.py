@@ -20,7 +20,7 @@ def other_toh():
 
 @pytest.fixture
 def quick_keeper(monkeypatch):
-    monkeypatch.setattr(scratch, "GRACE", 0)
+    monkeypatch.setattr(scratch, "KEEPER_GRACE", 0)
 
 
 @pytest.fixture

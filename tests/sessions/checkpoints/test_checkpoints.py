@@ -1,3 +1,4 @@
+import errno
 import os
 import stat
 import subprocess
@@ -166,6 +167,30 @@ def test_a_clean_tracked_file_is_not_copied_and_outlives_the_repository(turns, f
     turns.run("rm -rf .git d", "git init -q; echo 2 > e")
     turns.undo()
     assert [Path(name).read_text() for name in ("d/a", "d/ab", "e")] == ["d/a\n", "d/ab\n", "e\n"]
+
+
+@pytest.mark.parametrize("can_link", [True, False])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "rm -rf .git d",
+        "git reset -q --hard HEAD~3; git reflog expire --expire=now --all; git gc -q --prune=now",
+    ],
+)
+def test_a_tracked_file_comes_back_though_its_command_deleted_the_blob_too(
+    turns, from_git, monkeypatch, command, can_link
+):
+    def link(*_):
+        raise OSError(errno.EXDEV, "Another file system")
+
+    sh(f"""git init -q; touch first; {ADD}; mkdir d
+        for n in 1 2; do echo $n > d/packed$n; {ADD}; git repack -dq; done; echo 3 > d/loose; {ADD}""")
+    before = contents("d")
+    if not can_link:
+        monkeypatch.setattr(os, "link", link)
+    turns.run(command)
+    turns.undo()
+    assert contents("d") == before
 
 
 def test_ignore_rules_agree_with_gits(workspace):

@@ -201,7 +201,10 @@ def test_one_file_that_cannot_be_changed_does_not_stop_the_rest(turns, workspace
 def test_a_read_only_folder_is_a_conflict_before_anything_is_changed(turns, workspace, monkeypatch):
     sh("mkdir d")
     turns.run("touch a d/b")
-    monkeypatch.setattr(os, "access", lambda path, mode: not path.endswith(b"/d"))  # Root may write anywhere.
+    # Root may write anywhere.
+    monkeypatch.setattr(
+        os, "access", lambda path, mode, real=os.access: path[-2:] != b"/d" and real(path, mode)
+    )
     assert undo.plan_undo(workspace).conflicts == (undo.Conflict("d/b", "its folder is read-only"),)
 
 

@@ -29,7 +29,6 @@ from toh_cli.sessions.checkpoints import (
     Contents,
     Finished,
     Header,
-    Step,
     delete_checkpoint,
     folders_above,
     new_name,
@@ -66,15 +65,14 @@ class AttemptWork:
         self.left_out = {path for path in self._steps if not bulky.isdisjoint(folders_above(path))}
         self.left_out.update(moved(each.path) for source in self.sources for each in source.uncovered())
 
-    def backwards(self) -> Iterator[list[Step]]:
+    def backwards(self) -> Iterator[list[Change]]:
         """Each path's steps with their ends swapped, so that to revert them is to do them."""
         for path, steps in self._steps.items():
             if path not in self.left_out and path not in self._output:
-                changes = (step.change for step in steps)
-                swapped = [Change(path, c.after, c.before, is_ignored=c.is_ignored) for c in changes]
+                swapped = [Change(path, c.after, c.before, is_ignored=c.is_ignored) for c in steps]
                 if path in self._raced:  # Its earlier version may not be the one that the attempt built on.
                     swapped[0] = replace(swapped[0], conflict=_RACED)
-                yield [Step(change, "") for change in reversed(swapped)]
+                yield swapped[::-1]
 
     def remove_check_output(self, turn: Checkpoint) -> None:
         """After a failed check in the workspace.
@@ -133,7 +131,7 @@ class AttemptsFolder:
             if not (failures := reversion.write()):
                 journal.add(Finished())
         for path, step in reversion.steps.items():
-            if step.change.is_ignored:  # A build must not take old output for newer than the user's saves.
+            if step.is_ignored:  # A build must not take old output for newer than the user's saves.
                 with suppress(OSError):
                     os.utime(os.path.join(bytes(work.root), path), (self.made,) * 2, follow_symlinks=False)
         return {shown(path): why for path, why in failures.items()}

@@ -4,6 +4,7 @@ Each is two files that are only appended to, and needs nothing else. `TIME-ID.lo
 `TIME-ID.pack` the content that they name.
 """
 
+import errno
 import hashlib
 import os
 import shutil
@@ -63,6 +64,7 @@ class Change(Struct, frozen=True, omit_defaults=True):
     is_ignored: bool = False  # A command changed it, and it is output: git ignores it, or a job made it.
     is_secret: bool = False
     is_binary: bool = False
+    label: str = ""  # Of its call. Only `Checkpoint.changes` fills it in.
 
     @property
     def is_folder(self) -> bool:
@@ -104,13 +106,6 @@ class Finished(Struct, frozen=True, tag="finished", omit_defaults=True):
 Record = Header | Call | Finished
 
 
-class Step(Struct, frozen=True):
-    """Changes to one path that followed each other with nobody else's between them, as one."""
-
-    change: Change
-    label: str  # Of the last call among them.
-
-
 class Checkpoint(Struct, eq=False):
     id: str
     file: Path
@@ -122,10 +117,14 @@ class Checkpoint(Struct, eq=False):
     def time(self) -> int:
         return self.calls[-1].time
 
-    def steps(self) -> dict[bytes, list[Step]]:
-        """For each path, oldest first. There are several where someone else changed it between two calls."""
-        joined = join_steps(Step(change, call.label) for call in self.calls for change in call.changes)
-        return {path: steps for path, each in joined.items() if (steps := without_no_ops(each))}
+    def changes(self) -> list[Change]:
+        return [replace(change, label=call.label) for call in self.calls for change in call.changes]
+
+    def steps(self) -> dict[bytes, list[Change]]:
+        return steps_of(self.changes())
+
+    def is_empty(self) -> bool:
+        return not (self.uncovered() or self.steps())
 
     def without(self, paths: Collection[bytes]) -> "Checkpoint":
         calls = [
@@ -144,33 +143,30 @@ class Checkpoint(Struct, eq=False):
     def losses(self) -> list[bytes]:
         """What the turn destroyed that undo cannot bring back."""
         lost = [each.path for each in self.uncovered() if each.effect == "lost"]
-        changes = [change for call in self.calls for change in call.changes]
+        changes = self.changes()
         moved_in = {change.path for change in changes if change.keep and not change.before}
         return lost + [change.path for change in changes if change.path in moved_in and not change.after]
 
 
-def join_steps(steps: Iterable[Step]) -> dict[bytes, list[Step]]:
-    joined: dict[bytes, list[Step]] = {}
-    for step in steps:
-        change, earlier = step.change, joined.setdefault(step.change.path, [])
-        if earlier and same((first := earlier[-1].change).after, change.before):
-            earlier[-1] = Step(
-                replace(
-                    change,
-                    before=first.before,
-                    conflict=first.conflict or change.conflict,
-                    keep=first.keep or change.keep,
-                    is_ignored=first.is_ignored and change.is_ignored,
-                ),
-                step.label,
+def steps_of(changes: Iterable[Change]) -> dict[bytes, list[Change]]:
+    """Each path's changes, oldest first, joined into one step wherever nobody else's came between them."""
+    joined: dict[bytes, list[Change]] = {}
+    for change in changes:
+        steps = joined.setdefault(change.path, [])
+        if steps and same((last := steps[-1]).after, change.before):
+            steps[-1] = replace(
+                change,
+                before=last.before,
+                conflict=last.conflict or change.conflict,
+                keep=last.keep or change.keep,
+                is_ignored=last.is_ignored and change.is_ignored,
             )
         else:
-            earlier.append(step)
-    return joined
-
-
-def without_no_ops(steps: list[Step]) -> list[Step]:
-    return [step for step in steps if not same(step.change.before, step.change.after)]
+            steps.append(change)
+    real = {
+        path: [each for each in steps if not same(each.before, each.after)] for path, steps in joined.items()
+    }
+    return {path: steps for path, steps in real.items() if steps}
 
 
 def shown(path: bytes) -> str:
@@ -234,6 +230,16 @@ def digest_of(content: bytes) -> bytes:
 
 def new_name() -> str:
     return f"{time.time_ns()}-{os.urandom(4).hex()}"
+
+
+def read_file(path: str | bytes, max_bytes: int) -> tuple[os.stat_result, bytes]:
+    """A file's content, or a link's target. Raises OSError for anything else, and past the limit."""
+    if stat.S_ISLNK((status := os.lstat(path)).st_mode):
+        return status, os.readlink(os.fsencode(path))
+    if stat.S_ISREG(status.st_mode) and status.st_size <= max_bytes:
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
+            return status, file.read() or b""
+    raise OSError(errno.EINVAL, "Not a plain file of a size that can be saved")
 
 
 def open_for_append(file: Path) -> int:

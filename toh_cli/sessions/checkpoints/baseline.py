@@ -11,8 +11,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
-from itertools import chain
+from contextlib import suppress
+from itertools import accumulate
 from math import inf
 from pathlib import Path
 from typing import NamedTuple
@@ -28,20 +28,19 @@ from toh_cli.core.file_tree import (
 )
 from toh_cli.core.ignore import IgnoreRules
 from toh_cli.core.paths import stamp_of
-from toh_cli.sessions.checkpoints import append
-from toh_cli.sessions.checkpoints.git import Batch, BlobCheck, Repository
-from toh_cli.sessions.checkpoints.scratch import Entries, Entry, Scratch, SecretCopies
+from toh_cli.sessions.checkpoints import append, read_file
+from toh_cli.sessions.checkpoints.git import MAX_FILE_BYTES, Blobs, Repository
+from toh_cli.sessions.checkpoints.scratch import Entries, Entry, Scratch
 
-MAX_FILE_BYTES = 10 << 20
 MAX_COPIED_BYTES = 256 << 20  # For the whole workspace at first, and then for what one call changes.
 MAX_IGNORED_FILES = 200  # In one ignored folder, or with one suffix.
+SMALL_REPOSITORY_BYTES = 8 << 20  # To copy one this small is as fast as to start git.
 _MAX_NAMED_BYTES = 64 << 20  # For a file that a call names, which is more than `edit` takes.
 _MAX_EARLY_BYTES = 32 << 20  # Copied before it is known that the turn will change anything.
 _MAX_POLLED = 500
 _BYTES_PER_FILE = 4096  # What a copy counts as at least, since each takes time.
-# A repository this small is copied all the same: that is as fast, and survives anything done to `.git`.
-SMALL_REPOSITORY_BYTES = 8 << 20
 
+# Why there is no way back to a path's content.
 TOO_LARGE = f"over {MAX_FILE_BYTES >> 20} MiB"
 TOO_MUCH = "too much to copy at once"
 BULKY = f"over {MAX_IGNORED_FILES} ignored files"
@@ -60,6 +59,14 @@ class Difference(NamedTuple):
     before: Entry | None
     after: Entry | None
 
+    @property
+    def is_in_place(self) -> bool:
+        return bool(self.before and self.after and self.before.inode == self.after.inode)
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in (self.before, self.after) if entry)
+
 
 class Closed(Exception):
     """The agent is closing, so the work is given up."""
@@ -68,6 +75,7 @@ class Closed(Exception):
 class Baseline:
     def __init__(
         self,
+        root: Path,
         trees: Sequence[FileTree],
         scratch: Scratch,
         is_secret: Callable[[Path], bool],
@@ -77,106 +85,70 @@ class Baseline:
         self.scratch = scratch
         self.is_secret = is_secret
         self.deadline = inf  # Set, from any thread, when the turn is interrupted.
-        self._was_late = False
+        self._root = root
         self._closing = is_closing
         self._entries = Entries(scratch.entries)
+        self._blobs = Blobs(scratch.folder / "git", root)
+        self._packages = Packages()
         self._marks: dict[str, int] = {}
         self._ignore_rules: dict[str, IgnoreRules] = {}
-        self._repositories: list[Repository] = []  # Those that entries rely on, innermost first.
         self._bulky: set[str] = set()
         self._polled: set[str] = set()  # Folders of packages and files with a second name change unwatched.
-        self._packages = Packages()
-        self.secrets = SecretCopies(scratch.folder)
-        self._uncopied: list[str] = []  # The most wanted last.
-        self._room_for_repositories = SMALL_REPOSITORY_BYTES
+        self._secrets: dict[bytes, bytes] = {}
+        self._uncopied: list[tuple[str, Entry]] = []  # The most wanted last.
         self._copied_bytes = 0
+        self._is_complete = self._was_late = False
 
     def survey(self) -> None:
         """Look at everything. `complete` must follow before anything is changed."""
-        unseen: dict[str, dict[str, bool]] = {}  # The names in each folder.
+        unseen: dict[str, set[str]] = {}  # The names in each folder.
         for prefix, tree in self.trees.items():
             self._marks[prefix] = tree.mark()
-            if tree.is_complete:
-                unseen |= {(prefix + folder).rstrip("/"): names for folder, names in tree.folders().items()}
-        tops = {Path(folder) for folder, names in unseen.items() if ".git" in names}
-        tops.update(filter(None, (paths.repository_root(tree.root) for tree in self.trees.values())))
-        tracked = {path for top in sorted(tops) for path in self._take_from_git(top, unseen)}
-        unsaved = []
-        for path in (f"{folder}/{name}" for folder, names in unseen.items() for name in names):
+            for folder, names in tree.folders().items() if tree.is_complete else ():
+                unseen[(prefix + folder).rstrip("/")] = set(names)
+        tracked, found = self._take_from_git(unseen), {}
+        others = (f"{folder}/{name}" for folder, names in unseen.items() for name in names)
+        for path in sorted(tracked.union(others)):
             self._check_closing()
             with suppress(PermissionError):
-                if entry := self._look_at(path):
-                    self._set(path, entry)
-                    unsaved.append(path)
-        self._uncopied = self._choose_copies(unsaved, tracked)[::-1]
-        self.complete(_MAX_EARLY_BYTES)
+                self._put(path, entry := self._look_at(path))
+                if entry:
+                    found[path] = entry
+        self._uncopied = self._choose_copies(found, tracked)[::-1]
+        self._work_off(_MAX_EARLY_BYTES)
 
-    def complete(self, max_bytes: int = MAX_COPIED_BYTES) -> None:
-        """Make the copies that are still missing, and put on disk what a later toh needs after a kill."""
-        while self._uncopied and max_bytes > 0:
-            max_bytes -= self._entries[path := self._uncopied.pop()].size
-            self._copy(path)
-        while not (self._packages.is_watching or self.is_late()):
-            self._check_closing()
-            self._packages.watch_one()
-        self._entries.write()
-
-    def load(self) -> None:
-        """Take over from a toh that was killed. The next `sync` looks at everything."""
-        self._entries.load()
-        left = self.secrets.left_by_keeper()
-        secret = {path: each for path, each in self._entries.items() if (each.offset or 0) < 0}
+    def take_over(self) -> None:
+        """In place of `survey`, with the scratch of a killed toh. The next `sync` looks at everything."""
+        entries, left = self._entries.all(), self.scratch.left_by_keeper()
+        secret = {path: entry for path, entry in entries.items() if entry.secret is not None}
         self.is_secret = lambda path: str(path) in secret
         for path, entry in secret.items():
-            if entry.offset not in left:  # The keeper was killed too, so go by the stamp.
-                entry.offset, entry.is_recent = None, False
-            elif (content := left[entry.offset]) is not None:
-                entry.offset = self.secrets.add(path, content)
-            else:  # The call left the content as it was, so any other is the user's.
+            entry.secret = left.get(os.fsencode(path))
+            if os.fsencode(path) not in left:  # The keeper was killed too, so go by the stamp.
+                entry.is_recent = False
+            elif entry.secret is None:  # The call left the content as it was, so any other is the user's.
                 try:
-                    entry.offset = self.secrets.add(path, read_file(path, _MAX_NAMED_BYTES)[1])
+                    entry.secret = read_file(path, _MAX_NAMED_BYTES)[1]
                 except OSError:
-                    del self._entries[path]
-        roots = [tree.root for tree in self.trees.values()]
-        tops = {Path(path).parent for path in self._entries if path.endswith("/.git")}
-        tops.update(filter(None, map(paths.repository_root, roots)))
-        self._repositories = [Repository(top, roots[0]) for top in sorted(tops, reverse=True)]
-        self._bulky = {entry.group for entry in self._entries.values() if entry.reason == BULKY}
-        self._polled = {path for path in self._entries if self._has_folder(path)}
+                    self._entries.put(path, None)
+        self._bulky = {entry.group for entry in entries.values() if entry.reason == BULKY}
+        self._polled = set(filter(self._has_folder, entries))
         for prefix, tree in self.trees.items():
             self._marks[prefix] = tree.mark()
-            self._polled.update(prefix + path for path in tree.paths() if tree.is_complete)
+            self._polled.update(tree.paths(prefix) if tree.is_complete else ())
 
-    @property
-    def is_worn_out(self) -> bool:
-        """Whether a new baseline is due: a repository has gone, or copies have piled up."""
-        return (
-            self._was_late
-            or any(each.is_gone for each in self._repositories)
-            or self._copied_bytes > 3 * MAX_COPIED_BYTES
-        )
-
-    def is_late(self, grace: float = 0) -> bool:
-        """Whether there is no more time to save new files. If so, the next turn starts afresh."""
-        is_late = time.monotonic() > self.deadline + grace
-        self._was_late |= is_late
-        return is_late
-
-    def is_current(self) -> bool:
-        """True only if that is known at once."""
-        if self._uncopied or not (self._entries.is_written and self.secrets.is_guarded):
-            return False
-        if self._packages.has_events() or not self._packages.is_watching:
-            return False
-        if not all(tree.is_unchanged_since(self._marks[prefix]) for prefix, tree in self.trees.items()):
-            return False
-        return all(self._is_unchanged(path) for path in self._polled)
+    def complete(self) -> None:
+        """Make the copies that are still missing, and put in place what a later toh needs after a kill."""
+        self._work_off(inf)
+        self.scratch.guard(self._secrets.copy())
+        self._is_complete = True
 
     def sync(self, named: Collection[str] = ()) -> tuple[list[Difference], set[str]]:
         """Catch up with the disk. Returns what differs, and the file trees' lost arrivals.
 
         The `named` paths are covered wherever they are and whatever the limits.
         """
+        self._is_complete = False
         suspects, lost_arrivals = {*self._polled, *named}, set[str]()
         self._packages.catch_up(named)
         for prefix, tree in self.trees.items():
@@ -187,64 +159,108 @@ class Baseline:
                 lost_arrivals.update(prefix + path for path in changes.lost_arrivals)
         if any(path.endswith("/.gitignore") for path in suspects):
             self._ignore_rules.clear()
-        differences, unsaved = [], []
+        differences, found = [], dict[str, Entry]()
         for path in self._with_other_names(suspects):
             before = self._entries.get(path)
             try:
                 after = self._look_at(path) if path in named or self._has_folder(path) else None
             except PermissionError:  # It has been locked away, which is not to say that it is gone.
                 continue
-            is_same = before and after and (before.stamp, before.inode) == (after.stamp, after.inode)
-            if not (before or after):
+            if _is_unchanged(before, after):
+                if before and after and before.reason and path in named:  # It gets its copy now.
+                    self._put(path, found.setdefault(path, after))
                 continue
-            if before and is_same and (path not in named if before.reason else not before.is_recent):
-                continue
-            if before and before.offset:
-                self.secrets.retire(before.offset)
+            self._put(path, after)
+            differences.append(Difference(path, before, after))
             if after:
-                self._set(path, after)
-                unsaved.append(path)
-            else:
-                del self._entries[path]
-                self._polled.discard(path)
-                self._bulky.discard(path)
-            if not (before and before.reason and is_same):
-                differences.append(Difference(path, before, after))
+                found[path] = after
         covered = {each.path for each in differences if each.before and not each.before.reason}
-        for path in self._choose_copies(unsaved, covered, named):
+        for path, entry in self._choose_copies(found, covered, named):
             if path in covered or not self.is_late():
-                self._copy(path)
+                self._copy(path, entry)
             else:
-                self._entries[path].reason = INTERRUPTED
+                entry.reason = INTERRUPTED
         return differences, lost_arrivals
 
-    def read(self, path: str, entry: Entry) -> bytes | None:
-        """None if git has dropped the content, or it was a secret that a kill took with it."""
+    def is_current(self) -> bool:
+        """Whether `sync` and `complete` would do nothing. True only if that is known at once."""
+        if not self._is_complete or self.scratch.has_lost_keeper or self._packages.has_events():
+            return False
+        for prefix, tree in self.trees.items():
+            if not (tree.is_complete and tree.is_unchanged_since(self._marks[prefix])):
+                return False
+        with suppress(PermissionError):
+            return all(_is_unchanged(self._entries.get(path), self._look_at(path)) for path in self._polled)
+        return False
+
+    def is_late(self, grace: float = 0) -> bool:
+        """Whether there is no more time to save new files. If so, the next turn starts afresh."""
+        is_late = time.monotonic() > self.deadline + grace
+        self._was_late |= is_late
+        return is_late
+
+    def serves(self, trees: Sequence[FileTree]) -> bool:
+        """If not, a new baseline is due."""
+        is_worn_out = self._was_late or self._copied_bytes > 3 * MAX_COPIED_BYTES
+        return [*self.trees.values()] == trees and not (is_worn_out or self._blobs.has_deleted_packs)
+
+    def read(self, entry: Entry | None) -> bytes | None:
+        """Empty for a folder, or for nothing. None if there is no way back to the content."""
+        if not entry or entry.is_folder:
+            return b""
         if entry.blob:
-            holders = (each for each in self._repositories if path.startswith(os.path.join(each.top, "")))
-            found = (repository.read_blob(entry.blob) for repository in holders)
-            return next((content for content in found if content is not None), None)
-        if entry.offset is None or entry.offset < 0:
-            return self.secrets.get(entry.offset or 0)
-        return os.pread(self.scratch.copies, entry.size, entry.offset)
+            return self._blobs.read(entry.blob)
+        return (
+            entry.secret if entry.offset is None else os.pread(self.scratch.copies, entry.size, entry.offset)
+        )
 
     def covers(self, path: str) -> bool:
         return path.startswith(tuple(self.trees))
 
     def is_in_packages(self, path: str) -> bool:
-        return any(
-            each.reason == PACKAGES for up in Path(path).parents if (each := self._entries.get(str(up)))
-        )
+        folders = map(self._entries.get, map(str, Path(path).parents))
+        return any(folder and folder.reason == PACKAGES for folder in folders)
 
     def close(self) -> None:
-        for repository in self._repositories:
-            repository.close()
+        self._blobs.close()
         self._packages.close()
-        self.secrets.close()
 
     def _check_closing(self) -> None:
         if self._closing.is_set():
             raise Closed
+
+    def _take_from_git(self, unseen: dict[str, set[str]]) -> set[str]:
+        """Take the files that a repository holds out of `unseen`. Returns the other tracked files."""
+
+        def accept(folder: str, clean: dict[str, Entry]) -> None:
+            self._entries.put_packed(folder, clean)
+            unseen[folder] = unseen[folder].difference(clean)
+
+        tops = {Path(folder) for folder, names in unseen.items() if ".git" in names}
+        tops.update(filter(None, (paths.repository_root(tree.root) for tree in self.trees.values())))
+        tracked, room = set[str](), SMALL_REPOSITORY_BYTES
+        for top in sorted(tops):
+            repository = Repository(top, self._root, unseen, self._check_closing)
+            totals = accumulate((size + _BYTES_PER_FILE for _, size in repository.files()), initial=0)
+            if all((total := each) <= room for each in totals):
+                room -= total
+            else:
+                with suppress(OSError):  # Without git, everything is copied.
+                    repository.survey(self._blobs, self.scratch.folder, accept)
+                    tracked.update(repository.unclean)
+                    self._polled.update(repository.linked[: _MAX_POLLED - len(self._polled)])
+                    continue
+            tracked.update(path for path, _ in repository.files())
+        return tracked
+
+    def _work_off(self, max_bytes: float) -> None:
+        while self._uncopied and max_bytes > 0:
+            path, entry = self._uncopied.pop()
+            max_bytes -= entry.size
+            self._copy(path, entry)
+        while not self.is_late() and self._packages.watch_one():
+            self._check_closing()
+        self._entries.write()
 
     def _with_other_names(self, paths: set[str]) -> Iterator[str]:
         """A folder comes before what it holds.
@@ -253,51 +269,18 @@ class Baseline:
         """
         polled = set(self._polled)
         yield from sorted(paths)
-        linked = (self._entries.get(path) for path in self._polled - polled)
+        linked = map(self._entries.get, self._polled - polled)
         if inodes := {entry.inode for entry in linked if entry and not entry.is_folder}:
-            yield from [
-                path for path, each in self._entries.items() if each.inode in inodes and path not in paths
-            ]
+            yield from {path for path, entry in self._entries.all().items() if entry.inode in inodes} - paths
 
-    def _take_from_git(self, top: Path, unseen: dict[str, dict[str, bool]]) -> Iterator[str]:
-        """Take the files that a repository holds exactly out of `unseen`, and yield its other files."""
-        repository = Repository(top, Path(next(iter(self.trees))))
-        batches = repository.tracked_files(unseen, MAX_FILE_BYTES)
-        first: list[Batch] = []
-        room, blobs = self._room_for_repositories, None
-        while room >= 0 and (batch := next(batches, None)):
-            self._check_closing()
-            first.append(batch)
-            room -= sum(entry.size + _BYTES_PER_FILE for entry in batch.clean.values())
-        with ExitStack() as cleanup:
-            if room >= 0:
-                self._room_for_repositories = room
-            else:
-                with suppress(OSError):  # Without git, everything is copied.
-                    blobs = cleanup.enter_context(closing(BlobCheck(repository, self.scratch.folder)))
-                    self._repositories.insert(0, repository)
-            for batch in chain(first, batches):
-                self._check_closing()
-                yield from (
-                    f"{batch.folder}/{name}" for name in chain(batch.others, () if blobs else batch.clean)
-                )
-                if blobs and batch.clean:
-                    blobs.add(batch)
-                    self._entries.add_packed(batch.folder, batch.clean)
-                    for name in batch.clean:
-                        unseen[batch.folder].pop(name, None)
-                    for name in batch.linked:
-                        self._poll(f"{batch.folder}/{name}")
-            for path in blobs.failures(self._check_closing) if blobs else ():
-                if self._entries.pop(path, None):
-                    folder, _, name = path.rpartition("/")
-                    unseen[folder][name] = False
-                    yield path
-
-    def _set(self, path: str, entry: Entry) -> None:
-        if entry.reason == PACKAGES:
+    def _put(self, path: str, entry: Entry | None) -> None:
+        self._entries.put(path, entry)
+        self._secrets.pop(os.fsencode(path), None)
+        if not entry:
+            self._polled.discard(path)
+            self._bulky.discard(path)
+        elif entry.reason == PACKAGES:
             self._packages.follow(path)
-        self._entries[path] = entry
 
     def _look_at(self, path: str) -> Entry | None:
         try:
@@ -306,29 +289,19 @@ class Baseline:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
                 return None
             raise PermissionError from error
-        entry = Entry(status.st_mode, status.st_uid, status.st_gid, 0, status.st_ino, stamp_of(status))
-        if entry.is_folder:
-            entry.reason = self._why_skipped(path)
-            entry.stamp = self._packages.stamp(path) if entry.reason == PACKAGES else 0
-            entry.stamp += 0 if entry.reason else hash((entry.mode, entry.uid, entry.gid))
-        elif stat.S_ISREG(entry.mode) or stat.S_ISLNK(entry.mode):
-            entry.size = status.st_size
+        entry = Entry(status.st_mode, status.st_uid, status.st_gid, 0, status.st_ino, 0)
+        if stat.S_ISREG(entry.mode) or stat.S_ISLNK(entry.mode):
+            entry.size, entry.stamp = status.st_size, stamp_of(status)
         else:
-            entry.reason, entry.stamp = SPECIAL, 0
-        is_linked = status.st_nlink > 1 and not entry.is_folder
-        if (entry.reason == PACKAGES or is_linked) and self._has_folder(path):
-            self._poll(path)
-        return entry
-
-    def _poll(self, path: str) -> None:
-        if len(self._polled) < _MAX_POLLED:
+            entry.reason = self._why_skipped(path) if entry.is_folder else SPECIAL
+            if not entry.reason:
+                entry.stamp = hash((entry.mode, entry.uid, entry.gid))
+            elif entry.reason == PACKAGES:
+                entry.stamp = self._packages.stamp(path)
+        is_unwatched = entry.reason == PACKAGES or (status.st_nlink > 1 and not entry.is_folder)
+        if is_unwatched and len(self._polled) < _MAX_POLLED and self._has_folder(path):
             self._polled.add(path)
-
-    def _is_unchanged(self, path: str) -> bool:
-        with suppress(OSError):
-            before, now = self._entries.get(path), self._look_at(path)
-            return bool(before and now and before.stamp == now.stamp and not before.is_recent)
-        return False
+        return entry
 
     def _why_skipped(self, folder: str) -> str:
         prefix, name = self._prefix_of(folder), folder.rpartition("/")[2]
@@ -349,44 +322,39 @@ class Baseline:
         return next(filter(path.startswith, self.trees))
 
     def _choose_copies(
-        self, candidates: list[str], favoured: Collection[str], named: Collection[str] = ()
-    ) -> list[str]:
+        self, found: dict[str, Entry], favoured: Collection[str], named: Collection[str] = ()
+    ) -> list[tuple[str, Entry]]:
         """Those within the limits, the most wanted first. Each of the others is given its reason."""
-        entries = {path: entry for path in candidates if not (entry := self._entries[path]).reason}
+        entries = {path: entry for path, entry in found.items() if not entry.reason}
         for path, entry in entries.items():
             entry.group = self._ignored_group(path, entry)
         groups = Counter(entry.group for path, entry in entries.items() if path not in favoured)
         self._bulky.update(group for group, count in groups.items() if group and count > MAX_IGNORED_FILES)
-        files = []
+        places = {}
         for path, entry in entries.items():
             is_bulky = entry.group in self._bulky and path not in favoured and path not in named
-            if is_bulky and not (path.rpartition("/")[2].startswith(".env") and not entry.is_folder):
+            if is_bulky and (entry.is_folder or not path.rpartition("/")[2].startswith(".env")):
                 entry.reason = BULKY
             elif entry.size > (_MAX_NAMED_BYTES if path in named else MAX_FILE_BYTES):
                 entry.reason = TOO_LARGE
             elif not entry.is_folder:
-                files.append(path)
-        # A flood of small files in one place must not crowd out the project's own.
-        places = {path: self._place_of(path) for path in files}
+                top, is_inside, _ = path[len(self._prefix_of(path)) :].partition("/")
+                places[path] = top if is_inside else os.path.splitext(top)[1]
+        # A flood of small files in one folder, or with one suffix, must not crowd out the project's own.
         crowds = Counter(places.values())
 
         def rank(path: str) -> tuple[object, ...]:
             is_crowded = crowds[places[path]] * _BYTES_PER_FILE * 10 > MAX_COPIED_BYTES
-            return path not in named, path not in favoured, is_crowded, entries[path].size
+            return path not in named, path not in favoured, is_crowded, entries[path].size, path
 
         chosen, total = [], 0
-        for path in sorted(files, key=rank):
+        for path in sorted(places, key=rank):
             total += max(entries[path].size, _BYTES_PER_FILE)
             if total <= MAX_COPIED_BYTES or path in named:
-                chosen.append(path)
+                chosen.append((path, entries[path]))
             else:
                 entries[path].reason = TOO_MUCH
         return chosen
-
-    def _place_of(self, path: str) -> str:
-        """The folder at the top of the workspace or, for a file there, its suffix."""
-        top, is_inside, _ = path[len(self._prefix_of(path)) :].partition("/")
-        return top if is_inside else os.path.splitext(top)[1]
 
     def _ignored_group(self, path: str, entry: Entry) -> str:
         prefix = self._prefix_of(path)
@@ -398,9 +366,9 @@ class Baseline:
         suffix = os.path.splitext(path)[1]
         return f"{prefix}*{suffix}" if suffix else path
 
-    def _copy(self, path: str) -> None:
+    def _copy(self, path: str, entry: Entry) -> None:
         self._check_closing()
-        self._entries[path] = entry = self._entries[path]  # So that it is written again.
+        self._entries.put(path, entry)
         try:
             status, content = read_file(path, _MAX_NAMED_BYTES)
         except OSError:
@@ -411,17 +379,13 @@ class Baseline:
         entry.is_recent = is_recent(status)
         self._copied_bytes += len(content)
         if stat.S_ISREG(entry.mode) and self.is_secret(Path(path)):
-            entry.offset = self.secrets.add(path, content)
+            entry.secret = self._secrets[os.fsencode(path)] = content
         else:
             entry.offset = os.lseek(self.scratch.copies, 0, os.SEEK_END)
             append(self.scratch.copies, content)
 
 
-def read_file(path: str | bytes, max_bytes: int) -> tuple[os.stat_result, bytes]:
-    """A file's content, or a link's target. Raises OSError for anything else, and past the limit."""
-    if stat.S_ISLNK((status := os.lstat(path)).st_mode):
-        return status, os.readlink(os.fsencode(path))
-    if stat.S_ISREG(status.st_mode) and status.st_size <= max_bytes:
-        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
-            return status, file.read() or b""
-    raise OSError(errno.EINVAL, "Not a plain file of a size that can be saved")
+def _is_unchanged(before: Entry | None, after: Entry | None) -> bool:
+    if not (before and after):
+        return before is after
+    return (before.stamp, before.inode) == (after.stamp, after.inode) and not before.is_recent

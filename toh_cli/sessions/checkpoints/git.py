@@ -1,83 +1,111 @@
-"""What the user's repository knows: which files it holds byte for byte.
+"""The files that the user's repository holds byte for byte, and which therefore need no copy.
 
-Nothing is written to it, and none of its hooks, filters or remotes is run.
+Nothing in it is changed, and none of its hooks, filters or remotes is run.
 """
 
-from __future__ import annotations
-
+import glob
 import os
 import re
 import struct
 import subprocess
 import sys
-import tempfile
 from binascii import hexlify
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import IO
+from tempfile import TemporaryFile
+from typing import IO, Any
 
-from msgspec import Struct
-
-from toh_cli.core.git import git_environment
-from toh_cli.core.paths import follow_git_pointer, stamp_of
+from toh_cli.core.git import git_environment, git_folders
+from toh_cli.core.paths import stamp_of
 from toh_cli.core.storage import read_small_text
 from toh_cli.sessions.checkpoints.scratch import Entry
 
+MAX_FILE_BYTES = 10 << 20
 _ASSUME_UNCHANGED, _EXTENDED, _STAGE = 0x8000, 0x4000, 0x3000
 _NOT_VOUCHED_FOR = _ASSUME_UNCHANGED | _EXTENDED | _STAGE
-_POLL_SECONDS = 0.01
 _MAX_BATCH = 1000
-_SAMPLED_BLOBS = 20
+_MAX_DESCRIPTORS = 100  # Two for each pack, and git joins its packs once there are 50.
+_POLL_SECONDS = 0.01
 _CONVERTED = (".", ":(exclude,attr:!filter !ident !working-tree-encoding)")
+_SHA256_CONFIG = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n"
+
+# By name: the seconds and nanoseconds of the ctime and of the mtime, the size, the blob's id, and flags.
+IndexEntries = dict[str, tuple[int, int, int, int, int, bytes, int]]
 
 
-def start_git(
-    git_folder: Path, root: Path, *arguments: str, output: IO[bytes] | None = None, **variables: str
+def _start_git(
+    git_folder: Path, work_tree: Path, root: Path, *arguments: str, **options: Any
 ) -> subprocess.Popen[bytes]:
-    inherited = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
+    """`root` is the workspace, and `options` are for `Popen`."""
+    places = {"GIT_DIR": str(git_folder), "GIT_WORK_TREE": str(work_tree)}
+    home = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
     return subprocess.Popen(
         ["git", "--no-replace-objects", *arguments],
-        cwd=variables.get("GIT_WORK_TREE", "/"),
-        env=git_environment(root, inherited) | {"GIT_DIR": str(git_folder)} | variables,
+        cwd=work_tree,
+        env=git_environment(root, home) | places,
         stdin=subprocess.PIPE,
-        stdout=output or subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         start_new_session=True,  # Ctrl+C must not cut short the checkpoint that ends the turn.
+        **options,
     )
 
 
-class Batch(Struct, gc=False):
-    """Some of the tracked files in one folder, by name."""
+class Blobs:
+    """A git folder of toh's own, in which the repositories' blobs outlive `rm -rf .git` and `git gc`.
 
-    folder: str
-    clean: dict[str, Entry] = {}  # As git last read them.
-    others: list[str] = []
-    linked: list[str] = []  # The clean ones that have a second name.
+    It has hard links to their loose objects. Their packs are held open instead, since a link cannot
+    lead to another file system, and an overlay would copy the whole pack for it.
+    """
 
-
-class Repository:
-    def __init__(self, top: Path, workspace: Path) -> None:
-        self.top = top
-        own = follow_git_pointer(top / ".git") or top / ".git"
-        self._git_folder, self._shared_folder = own, follow_git_pointer(own / "commondir") or own
-        self._workspace = workspace
+    def __init__(self, folder: Path, root: Path) -> None:
+        self._folder = folder
+        self._root = root
+        self._descriptors: list[int] = []
         self._reader: subprocess.Popen[bytes] | None = None
-        self._identity = self._identify()
 
     @property
-    def is_gone(self) -> bool:
-        return self._identify() != self._identity
+    def has_deleted_packs(self) -> bool:
+        """If so, a kill would take their blobs with it."""
+        return any(os.fstat(each).st_nlink == 0 for each in self._descriptors)
 
-    def tracked_files(self, folders: Container[str], max_size: int) -> Iterator[Batch]:
-        """Those in `folders`, as far as the index can be read. One over `max_size` is never clean."""
-        with suppress(OSError, ValueError, IndexError, struct.error):
-            yield from self._read_index(folders, max_size)
+    def borrow(self, objects: Path, is_sha256: bool) -> None:
+        config = _SHA256_CONFIG if is_sha256 else ""
+        if not self._folder.exists():
+            for name in ("refs", "objects/info", "objects/pack"):
+                (self._folder / name).mkdir(parents=True)
+            (self._folder / "HEAD").write_text("ref: refs/heads/main\n")
+            (self._folder / "config").write_text(config)
+        if config != (self._folder / "config").read_text():
+            raise OSError("One git folder cannot hold two kinds of id.")
+        with (self._folder / "objects/info/alternates").open("ab") as alternates:
+            alternates.write(bytes(objects) + b"\n")
+        for name in sorted(glob.glob("pack/*.pack", root_dir=objects)):
+            for file in (name, f"{name.removesuffix('.pack')}.idx"):
+                if len(self._descriptors) >= _MAX_DESCRIPTORS:
+                    self.link(objects, file)
+                    continue
+                with suppress(FileNotFoundError, FileExistsError):
+                    self._descriptors.append(os.open(objects / file, os.O_RDONLY | os.O_NONBLOCK))
+                    os.symlink(f"/dev/fd/{self._descriptors[-1]}", self._folder / "objects" / file)
 
-    def read_blob(self, blob: bytes) -> bytes | None:
-        try:
-            reader = self._reader = self._reader or self.start_git("cat-file", "--batch")
+    def link(self, objects: Path, file: str) -> bool:
+        """False if the file is not safe from deletion."""
+        link = f"{self._folder}/objects/{file}"
+        with suppress(OSError):
+            if not os.path.isdir(os.path.dirname(link)):
+                os.mkdir(os.path.dirname(link))
+            os.link(f"{objects}/{file}", link)
+        return os.path.exists(link)
+
+    def read(self, blob: bytes) -> bytes | None:
+        with suppress(OSError, IndexError, ValueError):
+            self._reader = reader = self._reader or _start_git(
+                *(self._folder, self._folder, self._root, "cat-file", "--batch"),
+                stdout=subprocess.PIPE,
+                pass_fds=self._descriptors,
+            )
             assert reader.stdin and reader.stdout  # noqa: PT018
             reader.stdin.write(hexlify(blob) + b"\n")
             reader.stdin.flush()
@@ -85,141 +113,161 @@ class Repository:
                 return None
             if len(content := reader.stdout.read(int(size) + 1)) > int(size):
                 return content[:-1]
-        except (OSError, IndexError, ValueError):
-            pass
-        self.close()
+        self._stop_reader()
         return None
 
-    def start_git(self, *arguments: str, output: IO[bytes] | None = None) -> subprocess.Popen[bytes]:
-        return start_git(
-            self._git_folder, self._workspace, *arguments, output=output, GIT_WORK_TREE=str(self.top)
-        )
-
     def close(self) -> None:
+        self._stop_reader()
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def _stop_reader(self) -> None:
         if reader := self._reader:
             self._reader = None
             with suppress(OSError), reader:
                 reader.kill()
 
-    def _identify(self) -> object:
-        """A folder that is made again can get the same inode, but git writes `description` only once."""
-        with suppress(OSError):
-            return os.stat(self._shared_folder / "description").st_ctime_ns
-        return os.path.isdir(self._shared_folder)
 
-    def _read_index(self, folders: Container[str], max_size: int) -> Iterator[Batch]:
-        """See gitformat-index(5). No git command gives the times in a form that is meant to be parsed.
+class Repository:
+    """The tracked files in some `folders`, as far as the index can be read. Paths are absolute.
 
-        This loop is most of a large repository's cost.
-        """
-        with (self._git_folder / "index").open("rb") as file:
-            data, written = file.read(), os.fstat(file.fileno()).st_mtime_ns
-        signature, version, count = struct.unpack_from(">4sII", data)
-        if signature != b"DIRC" or version not in (2, 3, 4):
-            return
-        is_sha256 = re.search(
-            r"(?i)objectformat\s*=\s*sha256", read_small_text(self._shared_folder / "config")
+    `check` is called often, and can raise to end the work.
+    """
+
+    def __init__(self, top: Path, root: Path, folders: Container[str], check: Callable[[], None]) -> None:
+        self.unclean: list[str] = []  # After `survey`: those whose blob is missing, or may be other bytes.
+        self.linked: list[str] = []  # And the clean ones that have a second name.
+        self._top, self._root, self._folders, self._check = top, root, folders, check
+        self._git_folder, shared = git_folders(top)
+        self._objects = shared / "objects"
+        self._is_sha256 = bool(
+            re.search(r"(?i)objectformat\s*=\s*sha256", read_small_text(shared / "config"))
         )
-        entry, encoding = struct.Struct(f">4I20xI{32 if is_sha256 else 20}sH"), sys.getfilesystemencoding()
-        path, offset, top = b"", 12, os.path.join(self.top, "")
-        batch, is_wanted = Batch(""), False
-        for _ in range(count):
-            changed, changed_ns, modified, modified_ns, size, blob, flags = entry.unpack_from(data, offset)
-            start = offset + entry.size + (2 if flags & _EXTENDED else 0)
-            if version == 4:  # It says how much to cut off the path before, and what to add.
-                cut = data[start] & 0x7F
-                while data[start] & 0x80:
-                    start += 1
-                    cut = (cut + 1) << 7 | data[start] & 0x7F
-                offset = data.index(0, start + 1) + 1
-                path = path[: len(path) - cut] + data[start + 1 : offset - 1]
-            else:
-                path = data[start : (end := data.index(0, start))]
-                offset += (end - offset + 8) & ~7
-            location = top + path.decode(encoding, "surrogateescape")
-            folder, _, name = location.rpartition("/")
-            if folder != batch.folder or len(batch.clean) == _MAX_BATCH:
-                yield batch  # Even an empty one, so that the caller can give up.
-                batch, is_wanted = Batch(folder), folder in folders
-            if not is_wanted:
-                continue
+        self._index, self._written = b"", 0
+        with suppress(OSError), open(os.open(self._git_folder / "index", os.O_NONBLOCK), "rb") as file:
+            self._index, self._written = file.read() or b"", os.fstat(file.fileno()).st_mtime_ns
+
+    def files(self) -> Iterator[tuple[str, int]]:
+        """Each with its size."""
+        return (
+            (f"{folder}/{name}", each[4]) for folder, batch in self._read() for name, each in batch.items()
+        )
+
+    def survey(self, blobs: Blobs, scratch: Path, accept: Callable[[str, dict[str, Entry]], None]) -> None:
+        """Give `accept` each folder's files that are as git last read them. Some then prove `unclean`.
+
+        Git looks for those meanwhile. Converting line ends always changes a file's size. A filter need
+        not, so any file that has one counts. Without git, this raises OSError.
+        """
+        blobs.borrow(self._objects, self._is_sha256)
+        loose = {name.replace("/", ""): name for name in glob.iglob("??/*", root_dir=self._objects)}
+        asked = []  # For each batch: its folder, its names, and its sizes as git prints them.
+        with ExitStack() as stack:
+            sizer, sizes = self._start(stack, scratch, "cat-file", "--buffer", "--batch-check=%(objectsize)")
+            lister, filtered = self._start(stack, scratch, "ls-files", "-z", "--", *_CONVERTED)
+            assert sizer.stdin
+            for folder, batch in self._read():
+                if not (clean := self._clean_ones(folder, batch)):
+                    continue
+                accept(folder, clean)
+                ids = [entry.blob for entry in clean.values()]
+                sizer.stdin.write(hexlify(b"".join(ids), "\n", len(ids[0])) + b"\n")
+                asked.append(
+                    (folder, "/".join(clean), b"%d\n" * len(ids) % (*[e.size for e in clean.values()],))
+                )
+                for name, blob in zip(clean, map(bytes.hex, ids), strict=True) if loose else ():
+                    if blob in loose and not blobs.link(self._objects, loose[blob]):
+                        self.unclean.append(f"{folder}/{name}")
+            self._wait(sizer, sizes)
+            self._wait(lister, filtered)
+            for folder, names, expected in asked:
+                answers = list(islice(sizes, expected.count(b"\n")))
+                if b"".join(answers) != expected:
+                    rows = zip_longest(names.split("/"), expected.splitlines(keepends=True), answers)
+                    self.unclean += (f"{folder}/{name}" for name, size, answer in rows if size != answer)
+            paths = (os.path.join(self._top, name) for name in os.fsdecode(filtered.read()).split("\0")[:-1])
+            self.unclean += (path for path in paths if path.rpartition("/")[0] in self._folders)
+
+    def _start(
+        self, stack: ExitStack, scratch: Path, *arguments: str
+    ) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
+        """It prints to a file, which unlike a pipe never makes it wait."""
+        output = stack.enter_context(TemporaryFile(dir=scratch))  # noqa: SIM115
+        process = _start_git(self._git_folder, self._top, self._root, *arguments, stdout=output)
+        stack.callback(process.communicate)
+        stack.callback(process.kill)
+        return process, output
+
+    def _wait(self, process: subprocess.Popen[bytes], output: IO[bytes]) -> None:
+        while process.returncode is None:
+            self._check()
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=_POLL_SECONDS)
+        if process.returncode:
+            raise OSError(f"git failed with status {process.returncode}")
+        output.seek(0)
+
+    def _clean_ones(self, folder: str, batch: IndexEntries) -> dict[str, Entry]:
+        """This loop is most of a large repository's cost."""
+        clean: dict[str, Entry] = {}
+        try:
+            descriptor = os.open(f"{folder}/", os.O_RDONLY | os.O_DIRECTORY)
+        except OSError:
+            return clean
+        for name, (changed, changed_ns, modified, modified_ns, size, blob, flags) in batch.items():
             try:
-                now = os.lstat(location)
+                now = os.lstat(name, dir_fd=descriptor)
             except OSError:
                 continue
             # A file that is as new as the index may have changed again within the clock's tick.
             if (
-                now.st_ctime_ns == changed * 10**9 + changed_ns < written
+                now.st_ctime_ns == changed * 10**9 + changed_ns < self._written
                 and now.st_mtime_ns == modified * 10**9 + modified_ns
-                and now.st_size == size <= max_size
+                and now.st_size == size <= MAX_FILE_BYTES
                 and not flags & _NOT_VOUCHED_FOR
             ):
-                batch.clean[name] = Entry(
+                clean[name] = Entry(
                     now.st_mode, now.st_uid, now.st_gid, size, now.st_ino, stamp_of(now), blob
                 )
                 if now.st_nlink > 1:
-                    batch.linked.append(name)
+                    self.linked.append(f"{folder}/{name}")
             else:
-                batch.others.append(name)
-        yield batch
+                self.unclean.append(f"{folder}/{name}")
+        os.close(descriptor)
+        return clean
+
+    def _read(self) -> Iterator[tuple[str, IndexEntries]]:
+        """Some of one folder's files at a time."""
+        with suppress(ValueError, IndexError, struct.error):
+            for folder, batch in _parse_index(self._index, 32 if self._is_sha256 else 20):
+                self._check()
+                if (folder := os.path.join(self._top, folder).rstrip("/")) in self._folders:
+                    yield folder, batch
 
 
-class BlobCheck:
-    """Finds the files whose blob is missing, or may not be the bytes that git read. Git works meanwhile.
-
-    Converting line ends always changes the size. A filter need not, so any file that has one counts.
-    """
-
-    def __init__(self, repository: Repository, scratch: Path) -> None:
-        self._repository = repository
-        self._batches: list[tuple[str, str, bytes]] = []  # The folder, names, and sizes as git prints them.
-        self._samples: list[bytes] = []
-        with ExitStack() as self._cleanup:
-            self._sizes = self._start(scratch, "cat-file", "--buffer", "--batch-check=%(objectsize)")
-            self._filtered = self._start(scratch, "ls-files", "-z", "--", *_CONVERTED)
-            self._cleanup = self._cleanup.pop_all()
-
-    def add(self, batch: Batch) -> None:
-        entries = batch.clean.values()
-        ids, first = b"".join([entry.blob for entry in entries]), next(iter(entries))
-        questions = self._sizes[0].stdin
-        assert questions
-        with suppress(BrokenPipeError):  # Then the answers are missing.
-            questions.write(hexlify(ids, "\n", len(first.blob)) + b"\n")
-        sizes = b"%d\n" * len(entries) % tuple([entry.size for entry in entries])
-        self._batches.append((batch.folder, "/".join(batch.clean), sizes))
-        if first.size < 1 << 20:
-            self._samples.append(first.blob)
-
-    def failures(self, check: Callable[[], None]) -> Iterator[str]:
-        """Absolute paths, some of which may not have been added. `check` can raise to end the work."""
-        # Git keeps a pack open once it has read from it, so even `rm -rf .git` does not take those blobs.
-        for blob in self._samples[:: len(self._samples) // _SAMPLED_BLOBS + 1]:
-            self._repository.read_blob(blob)
-        for process, output in (self._sizes, self._filtered):
-            while process.returncode is None:
-                check()
-                with suppress(subprocess.TimeoutExpired):
-                    process.communicate(timeout=_POLL_SECONDS)
-            output.seek(0)
-        has_failed = self._filtered[0].returncode
-        for folder, names, sizes in self._batches:
-            check()
-            answers = [] if has_failed else list(islice(self._sizes[1], sizes.count(b"\n")))
-            if b"".join(answers) != sizes:
-                for name, size, answer in zip_longest(names.split("/"), sizes.splitlines(True), answers):
-                    if size != answer:
-                        yield f"{folder}/{name}"
-        for name in filter(None, os.fsdecode(self._filtered[1].read()).split("\0")):
-            yield os.path.join(self._repository.top, name)
-
-    def close(self) -> None:
-        with suppress(BrokenPipeError):
-            self._cleanup.close()
-
-    def _start(self, scratch: Path, *arguments: str) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
-        """It prints to a file, which unlike a pipe never makes it wait."""
-        output = self._cleanup.enter_context(tempfile.TemporaryFile(dir=scratch))  # noqa: SIM115
-        process = self._cleanup.enter_context(self._repository.start_git(*arguments, output=output))
-        self._cleanup.callback(process.kill)
-        return process, output
+def _parse_index(data: bytes, id_size: int) -> Iterator[tuple[str, IndexEntries]]:
+    """See gitformat-index(5). No git command gives the times in a form that is meant to be parsed."""
+    signature, version, count = struct.unpack_from(">4sII", data)
+    if signature != b"DIRC" or version not in (2, 3, 4):
+        return
+    layout, encoding = struct.Struct(f">4I20xI{id_size}sH"), sys.getfilesystemencoding()
+    path, offset, current, batch = b"", 12, "", IndexEntries()
+    for _ in range(count):
+        entry = layout.unpack_from(data, offset)
+        start = offset + layout.size + (2 if entry[6] & _EXTENDED else 0)
+        if version == 4:  # It says how much to cut off the path before, and what to add.
+            cut = data[start] & 0x7F
+            while data[start] & 0x80:
+                start += 1
+                cut = (cut + 1) << 7 | data[start] & 0x7F
+            offset = data.index(0, start + 1) + 1
+            path = path[: len(path) - cut] + data[start + 1 : offset - 1]
+        else:
+            path = data[start : (end := data.index(0, start))]
+            offset += (end - offset + 8) & ~7
+        folder, _, name = path.decode(encoding, "surrogateescape").rpartition("/")
+        if folder != current or len(batch) == _MAX_BATCH:
+            yield current, batch
+            current, batch = folder, {}
+        batch[name] = entry
+    yield current, batch

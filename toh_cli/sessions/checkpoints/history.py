@@ -18,19 +18,17 @@ from toh_cli.sessions.checkpoints import (
     Change,
     Checkpoint,
     Contents,
-    Step,
     Version,
     delete_checkpoint,
     folders_above,
-    join_steps,
     make_private_folder,
     read_checkpoint,
     read_checkpoints,
     same,
     shown,
+    steps_of,
     store_of,
     stores_folder,
-    without_no_ops,
 )
 from toh_cli.sessions.checkpoints.provenance import MOVED_IN
 from toh_cli.sessions.checkpoints.recorder import recover
@@ -84,14 +82,14 @@ class History:
         for id, files in self._reverted_paths().items():
             if id in self.standing:
                 self.standing[id] = rest = self.standing[id].without(files)
-                if not (rest.steps() or rest.uncovered()):
+                if rest.is_empty():
                     del self.standing[id]
 
     def _reverted_paths(self) -> dict[str, set[bytes]]:
         """By turn, the files that were reverted one by one, and not restored since."""
         reverts: list[tuple[Change, tuple[str, ...]]] = []
         for checkpoint in (each for each in self.checkpoints if each.finished):
-            changes = {change.path: change for call in checkpoint.calls for change in call.changes}
+            changes = {change.path: change for change in checkpoint.changes()}
             if turn_ids := checkpoint.header.reverted:
                 reverts += ((change, turn_ids) for change in changes.values())
             elif checkpoint.header.action == "restore":
@@ -106,7 +104,7 @@ class History:
                 files.setdefault(id, set()).add(change.path)
         return files
 
-    def restorable(self) -> dict[str, tuple[Checkpoint, list[Step]]]:
+    def restorable(self) -> dict[str, tuple[Checkpoint, list[Change]]]:
         """By id, oldest first.
 
         Where someone saved a file between two calls that changed it, that version has an id of its own.
@@ -140,7 +138,7 @@ def list_checkpoints(root: Path) -> list[CheckpointInfo]:
         kind: Literal["turn", "undo", "restore"] = (
             "turn" if action == "turn" else "undo" if action in ("undo", "rewind") else "restore"
         )
-        files = sorted(shown(step.change.path) for step in steps if not step.change.is_folder)
+        files = sorted(shown(step.path) for step in steps if not step.is_folder)
         if id != checkpoint.id:
             title = f"saved during: {title}"
         elif action == "redo":
@@ -168,10 +166,8 @@ def describe(turns: Sequence[Checkpoint], limit: int = _MAX_SUMMARY_LENGTH) -> t
     found = {
         each.path: FileChange(shown(each.path)) for turn in turns for each in turn.uncovered() if each.is_file
     }
-    steps = (Step(change, "") for turn in turns for call in turn.calls for change in call.changes)
-    for path, history in join_steps(steps).items():
-        changes = [step.change for step in without_no_ops(history) if not step.change.is_folder]
-        if not changes:
+    for path, steps in steps_of(change for turn in turns for change in turn.changes()).items():
+        if not (changes := [step for step in steps if not step.is_folder]):
             continue
         pairs = [
             (_text(contents, each.before), _text(contents, each.after))
@@ -190,9 +186,7 @@ def describe(turns: Sequence[Checkpoint], limit: int = _MAX_SUMMARY_LENGTH) -> t
 
 def uncovered_notice(turn: Checkpoint) -> str:
     """Empty if undo would take back all of the turn."""
-    reasons = {
-        change.path: change.keep for [step, *_] in turn.steps().values() if (change := step.change).keep
-    }
+    reasons = {path: first.keep for path, [first, *_] in turn.steps().items() if first.keep}
     reasons |= dict.fromkeys(turn.losses(), MOVED_IN)  # Unless there is another reason.
     reasons |= {each.path: each.reason for each in turn.uncovered()}
     names: dict[str, list[str]] = {}

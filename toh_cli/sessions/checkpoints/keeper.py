@@ -15,7 +15,7 @@ from contextlib import suppress
 def main(activity: str, grace: str) -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # A logout sends these to every process.
         signal.signal(number, signal.SIG_IGN)
-    copies: dict[int, tuple[bytes, bytes]] = {}
+    copies: dict[bytes, bytes] = {}
     with suppress(EOFError):
         while True:
             copies = marshal.load(sys.stdin.buffer)
@@ -23,7 +23,7 @@ def main(activity: str, grace: str) -> None:
         if not any(file.read(4)):  # No call was running.
             return
     time.sleep(float(grace))
-    saved = {key: None if _holds(path, content) else content for key, (path, content) in copies.items()}
+    saved = {path: None if _holds(path, content) else content for path, content in copies.items()}
     marshal.dump(saved, sys.stdout.buffer)
     sys.stdout.buffer.flush()
     os.fsync(sys.stdout.fileno())

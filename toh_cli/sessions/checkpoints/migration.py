@@ -6,6 +6,7 @@ import io
 import os
 import shutil
 import stat
+import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from toh_cli.core.errors import TohError
+from toh_cli.core.git import git_environment
 from toh_cli.core.storage import LOCK_TIMEOUT, acquire_lock, lock_error
 from toh_cli.sessions.checkpoints import (
     Call,
@@ -27,7 +29,6 @@ from toh_cli.sessions.checkpoints import (
     is_locked,
     store_of,
 )
-from toh_cli.sessions.checkpoints.git import start_git
 from toh_cli.sessions.checkpoints.recorder import KILLED
 
 _BATCH_SIZE = 64
@@ -125,7 +126,7 @@ class _Converter:
 
     def _snapshot(self) -> str:
         (self._old / "index.lock").unlink(missing_ok=True)
-        self._git("add", "--all", "--ignore-errors", GIT_WORK_TREE=str(self._root))
+        self._git("add", "--all", "--ignore-errors")
         return self._git("write-tree").decode().strip()
 
     def _changes_until(self, tree: str) -> list[tuple[bytes, _OldVersion, _OldVersion]]:
@@ -140,11 +141,13 @@ class _Converter:
             changes.append((path, before, after))
         return [change for change in changes if change[1] or change[2]]
 
-    def _git(self, *arguments: str, stdin: bytes = b"", **variables: str) -> bytes:
+    def _git(self, *arguments: str, stdin: bytes = b"") -> bytes:
         """Without the user's settings, as the old store was made."""
-        isolated = {"HOME": "/nonexistent", "XDG_CONFIG_HOME": "/nonexistent", "GIT_CONFIG_NOSYSTEM": "1"}
-        process = start_git(self._old, self._root, *arguments, output=None, **isolated, **variables)
-        output, _ = process.communicate(stdin)
-        if process.returncode:
-            raise OSError(f"git failed with status {process.returncode}")
-        return output
+        places = {"GIT_DIR": str(self._old), "GIT_WORK_TREE": str(self._root), "GIT_CONFIG_NOSYSTEM": "1"}
+        environment = git_environment(self._root, {}) | places
+        done = subprocess.run(
+            ["git", *arguments], cwd=self._root, env=environment, input=stdin, capture_output=True
+        )
+        if done.returncode:
+            raise OSError(f"git failed with status {done.returncode}")
+        return done.stdout

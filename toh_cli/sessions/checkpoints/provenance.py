@@ -70,7 +70,7 @@ def has_written(command: str, started: int, path: str, before: os.stat_result | 
         return False
     if not before:
         return is_born_in(path, [(started, inf)])
-    is_rewritten = now.st_ino != before.st_ino or now.st_size <= before.st_size or writes_to(command, path)
+    is_rewritten = now.st_ino != before.st_ino or now.st_size <= before.st_size or _writes_to(command, path)
     return is_rewritten and now.st_mtime_ns != before.st_mtime_ns
 
 
@@ -119,7 +119,7 @@ def mentions(command: str, path: str) -> bool:
     return bool(re.search(rf"(?<![\w.-]){re.escape(os.path.basename(path))}(?![\w.-])", command))
 
 
-def writes_to(command: str, path: str) -> bool:
+def _writes_to(command: str, path: str) -> bool:
     name = re.escape(os.path.basename(path))
     return bool(re.search(rf"""(>|\btee( -a)? |\btouch ) *['"]?(\S*/)?{name}(?![\w./-])""", command))
 
@@ -157,60 +157,56 @@ def _libc() -> Any:
 
 
 class JobWrites:
-    """A job's log is a file that its command redirects to, or that keeps growing while it runs.
+    """Tells what a background job writes from the changes of a command that runs at the same time.
 
-    Only making or adding to one goes unrecorded, so that what a file held before is always saved.
+    A job's log is a file that its command redirects to, or that keeps growing while it runs. Only making
+    or adding to one goes unrecorded, so that what a file held before is always saved.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, baseline: Baseline) -> None:
         self.outputs: set[str] = set()  # What was made or added to by the calls that started jobs.
+        self._baseline = baseline
         self._commands: Sequence[str] = ()
         self._sightings: Counter[str] = Counter()
 
-    def after_pause(self, commands: Sequence[str], differences: list[Difference], baseline: Baseline) -> None:
+    def after_pause(self, commands: Sequence[str], differences: Sequence[Difference]) -> None:
         """`commands` are those of the running jobs."""
         self._commands = commands
         if not commands:
             self.outputs.clear()
             self._sightings.clear()
         for each in differences if commands else ():
-            self._sightings[each.path] = self._sightings[each.path] + 1 if _is_added(each, baseline) else 0
+            self._sightings[each.path] = self._sightings[each.path] + 1 if self._is_added(each) else 0
 
-    def after_call(self, commands: Sequence[str], differences: list[Difference], baseline: Baseline) -> None:
-        if Counter(commands) - Counter(self._commands):  # It has started a job.
+    def after_call(self, commands: Sequence[str], differences: Sequence[Difference]) -> None:
+        if commands and Counter(commands) - Counter(self._commands):  # It has started a job.
             self._commands = commands
-            for each in differences:
-                if _is_added(each, baseline):
-                    self.outputs.add(each.path)
-                    self._sightings[each.path] = _ENOUGH_SIGHTINGS
+            for each in filter(self._is_added, differences):
+                self.outputs.add(each.path)
+                self._sightings[each.path] = _ENOUGH_SIGHTINGS
 
-    def owns(self, difference: Difference, command: str, baseline: Baseline) -> bool:
+    def owns(self, difference: Difference, command: str) -> bool:
         """Whether it is a job's change, and not that of `command`, during which it happened."""
-        path = difference.path
-        is_log = (difference.before and self._sightings[path] >= _ENOUGH_SIGHTINGS) or self._redirects_to(
-            path
-        )
-        return bool(is_log) and not mentions(command, path) and _is_added(difference, baseline)
+        path, before, _ = difference
+        is_log = (before and self._sightings[path] >= _ENOUGH_SIGHTINGS) or self._redirects_to(path)
+        return bool(is_log) and not mentions(command, path) and self._is_added(difference)
 
-    def doubt(self, difference: Difference, command: str) -> str:
-        """Why a file that was written over could be a job's work."""
-        path, before, after = difference
-        is_in_place = before and after and before.inode == after.inode
-        is_jobs = is_in_place and self._redirects_to(path) and not mentions(command, path)
-        return "a job writes to it" if is_jobs else ""
+    def may_own(self, difference: Difference, command: str) -> bool:
+        """Whether a file that was written over could be a job's work."""
+        path = difference.path
+        return difference.is_in_place and self._redirects_to(path) and not mentions(command, path)
 
     def _redirects_to(self, path: str) -> bool:
-        return any(writes_to(command, path) for command in self._commands)
+        return any(_writes_to(command, path) for command in self._commands)
 
-
-def _is_added(difference: Difference, baseline: Baseline) -> bool:
-    """Whether a file is new, or was only added to. Of one that is too large to copy, the size must do."""
-    path, before, after = difference
-    if not (after and stat.S_ISREG(after.mode)):
-        return False
-    if not before:
-        return True
-    if before.inode != after.inode or before.size >= after.size:
-        return False
-    old, new = baseline.read(path, before), baseline.read(path, after)
-    return old is None or new is None or new.startswith(old)
+    def _is_added(self, difference: Difference) -> bool:
+        """Whether a file is new, or was only added to. Of one that is too large to copy, the size must do."""
+        _, before, after = difference
+        if not (after and stat.S_ISREG(after.mode)):
+            return False
+        if not before:
+            return True
+        if not difference.is_in_place or before.size >= after.size:
+            return False
+        old, new = self._baseline.read(before), self._baseline.read(after)
+        return old is None or new is None or new.startswith(old)

@@ -1,15 +1,15 @@
 """Follows a turn's calls. What changes while one runs is that call's, and the rest is someone else's."""
 
 import os
-import stat
 import threading
 import time
 from collections.abc import Callable, Collection, Hashable, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from itertools import filterfalse
 from math import inf
 from pathlib import Path
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from toh_cli.core.diffs import is_binary
@@ -40,7 +40,8 @@ from toh_cli.sessions.checkpoints.scratch import Activity, Entry, RunningCall, S
 
 MAX_TURN_BYTES = 512 << 20  # Past this, a turn saves only small files.
 _SMALL_FILE_BYTES = 64 << 10
-_SAVING_SECONDS = 0.3  # After an interrupt, for saving the new files that were copied in time.
+_HURRIED_SECONDS = 0.5  # After an interrupt, for copying new files.
+_SAVING_SECONDS = 0.3  # And then for saving those.
 # What a build writes anew each time, if git ignores it. To replace it is no loss.
 _BUILD_OUTPUT = frozenset(
     (
@@ -50,115 +51,261 @@ _BUILD_OUTPUT = frozenset(
     )
 )
 
-OUTSIDE = "outside the workspace"
+KILLED = "toh was killed during the turn, so this may be your work"
+_OUTSIDE = "outside the workspace"
 _TOO_MANY = "too many files to follow"
-_NOT_IN_GIT = "its earlier content is gone"
+_GONE = "its earlier content is gone"
 _SHARED = "another toh changed it too"
 _OVERLAPPED = "another toh's command ran at the same time"
-
-KILLED = "toh was killed during the turn, so this may be your work"
-_HURRIED_SECONDS = 0.5
+_OF_A_JOB = "a job writes to it"
 
 
-class OpenCall(Struct, eq=False):
-    call: RunningCall
-    file: str = ""
+class Recorder:
+    """An agent's baseline, from one turn to the next.
+
+    Its methods and those of its turns block, and only one may run at a time.
+    """
+
+    jobs: JobWrites
+
+    def __init__(self, root: Path, is_secret: Callable[[Path], bool]) -> None:
+        self.root = root
+        self.closing = threading.Event()  # Once set, from any thread, slow work raises `Closed`.
+        self.baseline: Baseline | None = None
+        self._is_secret = is_secret
+        self._identity = identity_of(root)
+        self._cleanup = ExitStack()
+
+    def prepare(self, trees: Sequence[FileTree]) -> Baseline:
+        """The slow part of a first call, which can be done while the model thinks."""
+        if self.baseline and self.baseline.serves(trees) and identity_of(self.root) == self._identity:
+            return self.baseline
+        self.discard()
+        recover(self.root)
+        with ExitStack() as cleanup:
+            self._identity = identity_of(self.root)
+            self._folder = os.open(self.root, os.O_RDONLY)  # To see what becomes of it.
+            cleanup.callback(os.close, self._folder)
+            scratch = cleanup.enter_context(closing(Scratch.create()))
+            cleanup.callback(scratch.delete)
+            baseline = Baseline(self.root, trees, scratch, self._is_secret, self.closing)
+            cleanup.callback(baseline.close)
+            baseline.survey()
+            self.baseline, self.jobs, self._cleanup = baseline, JobWrites(baseline), cleanup.pop_all()
+        return baseline
+
+    def is_renamed(self) -> bool:
+        """If so, none of its files is where it was, and yet none is lost. Deleting it is another matter."""
+        return identity_of(self.root) != self._identity and os.fstat(self._folder).st_nlink > 0
+
+    def hurry(self) -> None:
+        """For an interrupt, from any thread. What the turn replaced is still saved, if not all it made."""
+        if baseline := self.baseline:
+            baseline.deadline = time.monotonic() + _HURRIED_SECONDS
+
+    def discard(self) -> None:
+        self.baseline = None
+        self._cleanup.close()
+
+
+class _OpenCall(Struct, eq=False):
+    running: RunningCall
     named: set[str] = set()  # Paths to cover even where nothing is watched.
     outside: dict[str, os.stat_result | None] = {}  # What it names outside the workspace, as it was before.
 
     def may_change(self, difference: Difference) -> bool:
-        is_new_parent = difference.path in self.named and not difference.before
-        return not self.file or difference.path == self.file or is_new_parent
+        file, is_new_parent = self.running.file, difference.path in self.named and not difference.before
+        return not file or os.fsencode(difference.path) == file or is_new_parent
 
 
-class TurnRecord(Struct, eq=False):
-    header: Header
-    trees: Sequence[FileTree]  # Of the outermost folders that belong to the workspace.
-    name: str = field(default_factory=new_name)
-    writer: CheckpointWriter | None = None
-    calls: dict[Hashable, OpenCall] = {}
-    spans: list[provenance.Span] = []
+class TurnRecorder:
+    """Makes one turn's checkpoint. `jobs` are always the commands of those that are running."""
+
+    def __init__(self, recorder: Recorder, header: Header, trees: Sequence[FileTree], name: str = "") -> None:
+        self.recorder = recorder
+        self.trees = trees  # Of the outermost folders that belong to the workspace.
+        self.calls: dict[Hashable, _OpenCall] = {}
+        self.spans: list[provenance.Span] = []  # Of the calls that have ended.
+        self.writer: CheckpointWriter | None = None
+        self._root = recorder.root
+        self._header = header
+        self._name = name or new_name()
+
+    def begin(self, key: Hashable, label: str, command: str, file: Path | None, jobs: Sequence[str]) -> None:
+        """What changes until `end` is this call's. With a `file`, only that is."""
+        baseline = (self.calls and self.recorder.baseline) or self.recorder.prepare(self.trees)
+        call = _OpenCall(RunningCall(label, command, bytes(file) if file else b""))
+        if not file:
+            for path in provenance.named_paths(command, self._root):
+                if not baseline.covers(f"{path}/"):
+                    if not provenance.is_born_in(path, self.spans):
+                        call.outside[path] = status_of(path)
+                elif baseline.is_in_packages(path) and os.path.isfile(path):
+                    call.named.add(path)
+        elif baseline.covers(str(file)):
+            call.named = set(filter(baseline.covers, map(str, (file, *file.parents))))
+        else:
+            call.outside[str(file)] = status_of(str(file))
+        baseline.complete()
+        self.recorder.jobs.after_pause(jobs, self._settle(baseline, call.named))
+        baseline.complete()
+        self._open(baseline, key, call)
+
+    def end(self, key: Hashable, jobs: Sequence[str] = (), has_failed: bool = False) -> None:
+        """A call that names its file and `has_failed` changed nothing, whatever became of that file."""
+        if (baseline := self.recorder.baseline) and (call := self.calls.get(key)):
+            if not (call.running.file and has_failed) and not self.recorder.is_renamed():
+                self._settle(baseline, ending=call, jobs=jobs)
+            baseline.complete()
+            self._close(baseline, key)
+
+    def begin_at_once(self, key: Hashable, label: str, command: str, jobs: Sequence[str]) -> bool:
+        """`begin` for a command, if it is known that there is nothing to look at. This does not block."""
+        if baseline := not provenance.may_name_paths(command) and self._quiet_baseline():
+            self.recorder.jobs.after_pause(jobs, ())
+            self._open(baseline, key, _OpenCall(RunningCall(label, command)))
+        return bool(baseline)
+
+    def end_at_once(self, key: Hashable, jobs: Sequence[str]) -> bool:
+        if baseline := key in self.calls and self._quiet_baseline():
+            self.recorder.jobs.after_call(jobs, ())
+            self._close(baseline, key)
+        return bool(baseline)
+
+    def so_far(self) -> Checkpoint | None:
+        return read_checkpoint(self.writer.file) if self.writer else None
+
+    def finish(self) -> Checkpoint | None:
+        """None if the turn changed nothing. No checkpoint is kept of it then."""
+        try:
+            for key in reversed(list(self.calls)):
+                self.end(key)
+        finally:
+            if self.recorder.baseline:
+                self.recorder.baseline.deadline = inf
+            if self.writer:
+                self.writer.close()
+        if not self.writer:
+            return None
+        checkpoint = self.so_far()
+        if not checkpoint or checkpoint.is_empty():
+            delete_checkpoint(self.writer.file)
+            return None
+        with suppress(OSError):  # The turn is saved, and the next one tries again.
+            prune(self.writer.file.parent)
+        return checkpoint
+
+    def end_killed(self, baseline: Baseline, calls: list[RunningCall]) -> None:
+        """Whatever differs now is in conflict, since nobody saw when the calls ended."""
+        files = {os.fsdecode(call.file) for call in calls if call.file}
+        call = self.calls[0] = _OpenCall(min(calls, key=lambda call: bool(call.file)), files)
+        baseline.take_over()
+        differences, _ = baseline.sync([*filter(baseline.covers, files)])
+        report = _CallReport(self, call, baseline)
+        try:
+            report.add_differences([*filter(call.may_change, differences)], [], {})
+            report.write(KILLED)
+        finally:
+            self.finish()
+
+    def open_writer(self) -> CheckpointWriter:
+        self.writer = self.writer or CheckpointWriter(store_of(self._root), self._name, self._header)
+        return self.writer
+
+    def _quiet_baseline(self) -> Baseline | None:
+        running = (call.running for call in self.calls.values())
+        if any(call.file or provenance.may_name_paths(call.command) for call in running):
+            return None
+        if not (
+            (baseline := self.recorder.baseline) and baseline.serves(self.trees) and baseline.is_current()
+        ):
+            return None
+        baseline.scratch.take_claims()  # None of them is about a change here.
+        return baseline
+
+    def _open(self, baseline: Baseline, key: Hashable, call: _OpenCall) -> None:
+        call.running.started = provenance.file_clock()
+        self.calls[key] = call
+        self._announce(baseline)
+
+    def _close(self, baseline: Baseline, key: Hashable) -> None:
+        self.spans.append((self.calls.pop(key).running.started, time.time_ns()))
+        self._announce(baseline)
+
+    def _announce(self, baseline: Baseline) -> None:
+        roots = [bytes(self._root), *map(os.fsencode, baseline.trees)]
+        calls = [call.running for call in self.calls.values()]
+        baseline.scratch.announce(Activity(roots, self._name, self._header, calls) if calls else None)
+
+    def _settle(
+        self,
+        baseline: Baseline,
+        named: Collection[str] = (),
+        ending: _OpenCall | None = None,
+        jobs: Sequence[str] = (),
+    ) -> list[Difference]:
+        """Give what has changed since the last time to the open calls, newest first. Returns the rest."""
+        calls, job_writes = [*reversed(self.calls.values())], self.recorder.jobs
+        differences, lost_arrivals = baseline.sync({*named}.union(*(call.named for call in calls)))
+        # A path that is named for the first time only seems new.
+        differences = [each for each in differences if each.before or each.path not in named]
+        others = [*busy_tohs(baseline.scratch).values()] if calls and differences else []
+        claims = baseline.scratch.take_claims()
+        for call in calls:
+            own = [*filter(call.may_change, differences)]
+            differences = [*filterfalse(call.may_change, differences)]
+            report = _CallReport(self, call, baseline)
+            if not call.running.file:
+                own = [each for each in own if not job_writes.owns(each, call.running.command)]
+            if call is ending:
+                job_writes.after_call(jobs, own)
+            report.add_differences(own, others, claims)
+            report.add_lost_arrivals(lost_arrivals)
+            if call is ending:
+                report.add_outside(own)
+            report.write()
+        return differences
 
 
-class CallReport:
+class _CallReport:
     """Turns what differs into a call's changes, saving the content that those need."""
 
-    def __init__(self, root: Path, turn: TurnRecord, opened: OpenCall, baseline: Baseline) -> None:
-        self._root = root
-        self._prefix = os.path.join(root, "")
-        self._turn = turn
-        self._opened = opened
-        self._baseline = baseline
+    def __init__(self, turn: TurnRecorder, call: _OpenCall, baseline: Baseline) -> None:
+        self._turn, self._baseline = turn, baseline
+        self._root, self._jobs = turn.recorder.root, turn.recorder.jobs
+        self._call, self._outside = call.running, call.outside
+        self._is_command = not call.running.file
         self._changes: list[Change] = []
         self._uncovered: dict[bytes, Uncovered] = {}
 
     def add_differences(
-        self,
-        differences: list[Difference],
-        others: list[Activity],
-        claims: dict[bytes, list[Change]],
-        jobs: JobWrites,
+        self, differences: list[Difference], others: list[Activity], claims: dict[bytes, list[Change]]
     ) -> None:
-        moved_in, is_command = self._moved_in(differences), not self._opened.file
-        for difference in sorted(differences, key=lambda each: _size_of(each.before) + _size_of(each.after)):
-            path, before, after = difference
-            theirs = claims.get(os.fsencode(path), [])
-            if (doubt := self._doubt_from(others, path)) is None:
-                continue
-            if is_command:
-                doubt = doubt or jobs.doubt(difference, self._opened.call.command)
-            reason = self._why_uncovered(difference)
-            old = self._content(path, before) if not reason else b""
-            if old is None:
-                reason, old = _NOT_IN_GIT, b""
-            if reason:
-                if not theirs:
-                    self._add_uncovered(difference, reason)
-                continue
-            new = None if after and after.reason else self._content(path, after)
-            change = Change(self._name(path), _version(before, old), _version(after, new))
-            if same(change.before, change.after) or _is_explained(change, theirs):
-                continue
-            if after and after.reason:  # Its earlier content is worth having all the same.
-                doubt = after.reason
-                self._add_uncovered(Difference(path, None, after), after.reason)
-            is_secret = not change.is_folder and self._baseline.is_secret(Path(path))
-            for version, content in ((change.before, old), (change.after, new)):
-                # To change a secret file's mode is no reason to store its content.
-                if version and version.digest and content is not None and not (is_secret and old == new):
-                    self._writer().save(version.digest, content)
-            is_output = path in jobs.outputs or any(each.group for each in (before, after) if each)
-            self._changes.append(
-                replace(
-                    change,
-                    conflict=_SHARED if theirs else "",
-                    keep=provenance.MOVED_IN if path in moved_in else doubt,
-                    is_ignored=is_command and is_output,
-                    is_secret=is_secret,
-                    is_binary=is_binary(old) or is_binary(new or b""),
-                )
-            )
+        """`others` are the busy tohs, and `claims` what they have changed."""
+        moved_in = self._moved_in(differences) if self._is_command else ()
+        for each in sorted(differences, key=lambda each: each.size):
+            if (doubt := self._doubt(each, others) if self._is_command else "") is not None:
+                self._add(each, claims.get(os.fsencode(each.path), []), doubt, each.path in moved_in)
 
     def add_lost_arrivals(self, paths: Collection[str]) -> None:
-        for path in paths if not self._opened.file else ():
+        for path in paths if self._is_command else ():
             self._leave(path, provenance.MOVED_IN, "lost")
 
     def add_outside(self, differences: list[Difference]) -> None:
         """What the call is known to have done where nothing is watched."""
-        opened, call = self._opened, self._opened.call
-        if opened.file:
-            for name, before in opened.outside.items():
-                self._leave(name, OUTSIDE, "lost" if before else "made", is_file=True)
+        if not self._is_command:
+            for path, before in self._outside.items():
+                self._leave(path, _OUTSIDE, "lost" if before else "made", is_file=True)
             return
         arrived = {each.after.inode for each in differences if each.after}
-        for path, before in opened.outside.items():
+        for path, before in self._outside.items():
             if before and not status_of(path) and before.st_ino not in arrived:
-                self._leave(path, OUTSIDE, "lost")
-        for path in provenance.named_paths(call.command, self._root):
-            before = opened.outside.get(path)
+                self._leave(path, _OUTSIDE, "lost")
+        for path in provenance.named_paths(self._call.command, self._root):
+            before = self._outside.get(path)
             is_known = self._baseline.covers(path) or provenance.is_temporary(path, self._root)
-            if not is_known and provenance.has_written(call.command, call.started, path, before):
-                self._leave(path, OUTSIDE, "lost" if before else "made")
+            if not is_known and provenance.has_written(self._call.command, self._call.started, path, before):
+                self._leave(path, _OUTSIDE, "lost" if before else "made")
         for prefix, tree in self._baseline.trees.items():
             if not tree.is_complete:
                 self._leave(f"{prefix}.", _TOO_MANY, "changed")
@@ -168,44 +315,70 @@ class CallReport:
             return
         changes = [replace(each, conflict=conflict or each.conflict) for each in self._changes]
         changes.sort(key=lambda change: change.path)
-        uncovered = sorted(self._uncovered.values(), key=lambda each: each.path)
-        self._writer().add(
-            Call(self._opened.call.label, time.time_ns(), changes, uncovered, bool(self._opened.file))
-        )
+        uncovered = [each for _, each in sorted(self._uncovered.items())]
+        call = Call(self._call.label, time.time_ns(), changes, uncovered, not self._is_command)
+        self._turn.open_writer().add(call)
         unsaved = [Change(each.path, None, None) for each in uncovered]
         claim(self._root, [*changes, *unsaved], self._baseline.scratch)
 
+    def _add(self, difference: Difference, theirs: list[Change], doubt: str, is_moved_in: bool) -> None:
+        path, before, after = difference
+        reason = self._why_uncovered(difference)
+        if reason or (old := self._baseline.read(before)) is None:
+            if not theirs:
+                self._add_uncovered(difference, reason or _GONE)
+            return
+        new = self._baseline.read(after)
+        was, now = _version(before, old), _version(after, new)
+        is_all_theirs = any(same(each.before, was) for each in theirs) and same(theirs[-1].after, now)
+        if same(was, now) or is_all_theirs:
+            return
+        if after and after.reason:  # Its earlier content is worth having all the same.
+            doubt = after.reason
+            self._add_uncovered(Difference(path, None, after), after.reason)
+        entries = [each for each in (before, after) if each]
+        is_secret = not all(each.is_folder for each in entries) and self._baseline.is_secret(Path(path))
+        for version, content in ((was, old), (now, new)):
+            # To change a secret file's mode is no reason to store its content.
+            if version and version.digest and content is not None and not (is_secret and old == new):
+                self._turn.open_writer().save(version.digest, content)
+        is_output = path in self._jobs.outputs or any(each.group for each in entries)
+        change = Change(
+            *(self._name(path), was, now),
+            conflict=_SHARED if theirs else "",
+            keep=provenance.MOVED_IN if is_moved_in else doubt,
+            is_ignored=self._is_command and is_output,
+            is_secret=is_secret,
+            is_binary=is_binary(old) or is_binary(new or b""),
+        )
+        self._changes.append(change)
+
     def _moved_in(self, differences: list[Difference]) -> set[str]:
         """The paths that hold something which the turn cannot be shown to have created."""
-        call, found = self._opened.call, set[str]()
-        if self._opened.file:
-            return found
-        spans = [*self._turn.spans, (min(each.call.started for each in self._turn.calls.values()), inf)]
+        started = min(call.running.started for call in self._turn.calls.values())
+        spans, found = [*self._turn.spans, (started, inf)], set[str]()
         # Where case is ignored, `mv a A` leaves a file under both names. That is no rename to take back.
-        stayed = {old.inode for _, old, new in differences if old and new and old.inode == new.inode}
+        stayed = {each.before.inode for each in differences if each.before and each.is_in_place}
         renamed = {each.before.inode for each in differences if each.before} - stayed
-        for path, before, after in differences:
-            is_in_place = before and after and before.inode == after.inode
-            if not after or after.reason or after.inode in renamed or is_in_place:
+        for each in differences:
+            path, _, after = each
+            if not after or after.reason or after.inode in renamed or each.is_in_place:
                 continue
-            if path.rpartition("/")[0] in found or not provenance.was_created(path, call.command, spans):
+            if path.rpartition("/")[0] in found or not provenance.was_created(
+                path, self._call.command, spans
+            ):
                 found.add(path)
         return found
 
-    def _doubt_from(self, others: list[Activity], path: str) -> str | None:
-        """Why the change could be that of another toh's running call. None if it is that."""
-        call, doubt = self._opened.call, ""
-        for other in others if not self._opened.file else ():
-            if not os.fsencode(path).startswith(tuple(other.roots[1:])):
-                continue
-            for theirs in other.calls:
-                if theirs.file == os.fsencode(path):
-                    return None
-                if theirs.file or provenance.mentions(call.command, path):
-                    continue
-                with suppress(OSError):
-                    if os.lstat(path).st_ctime_ns < theirs.started:
-                        continue
+    def _doubt(self, difference: Difference, others: list[Activity]) -> str | None:
+        """Why a change during a command could be a job's or another toh's. None if it is another toh's."""
+        path, name, command = difference.path, os.fsencode(difference.path), self._call.command
+        doubt = _OF_A_JOB if self._jobs.may_own(difference, command) else ""
+        for theirs in (call for toh in others if name.startswith(tuple(toh.roots[1:])) for call in toh.calls):
+            if theirs.file == name:
+                return None
+            is_earlier = (status := status_of(path)) and status.st_ctime_ns < theirs.started
+            if not (theirs.file or is_earlier or provenance.mentions(command, path)):
                 if provenance.mentions(theirs.command, path):
                     return None
                 doubt = _OVERLAPPED
@@ -220,7 +393,7 @@ class CallReport:
         if after and not (before or after.is_folder) and self._baseline.is_late(_SAVING_SECONDS):
             return reasons.INTERRUPTED
         is_full = self._turn.writer and self._turn.writer.size > MAX_TURN_BYTES
-        return reasons.TOO_MUCH if is_full and _size_of(before) + _size_of(after) > _SMALL_FILE_BYTES else ""
+        return reasons.TOO_MUCH if is_full and difference.size > _SMALL_FILE_BYTES else ""
 
     def _add_uncovered(self, difference: Difference, reason: str) -> None:
         path, before, after = difference
@@ -244,217 +417,24 @@ class CallReport:
         name = self._name(path)
         self._uncovered[name] = Uncovered(name, reason, effect, is_file)
 
-    def _content(self, path: str, entry: Entry | None) -> bytes | None:
-        return self._baseline.read(path, entry) if entry and not entry.is_folder else b""
-
     def _name(self, path: str) -> bytes:
-        return os.fsencode(path.removeprefix(self._prefix))
-
-    def _writer(self) -> CheckpointWriter:
-        turn = self._turn
-        turn.writer = turn.writer or CheckpointWriter(store_of(self._root), turn.name, turn.header)
-        return turn.writer
+        return os.fsencode(path.removeprefix(os.path.join(self._root, "")))
 
 
 def _version(entry: Entry | None, content: bytes | None) -> Version | None:
     if not entry:
         return None
-    digest = b"" if stat.S_ISDIR(entry.mode) or content is None else digest_of(content)
+    digest = b"" if entry.is_folder or content is None else digest_of(content)
     return Version.of(entry.mode, digest, (entry.uid, entry.gid))
-
-
-def _is_explained(change: Change, claims: list[Change]) -> bool:
-    """Whether the changes of other tohs account for all of it."""
-    is_start_theirs = any(same(each.before, change.before) for each in claims)
-    return is_start_theirs and same(claims[-1].after, change.after)
-
-
-def _size_of(entry: Entry | None) -> int:
-    return entry.size if entry else 0
-
-
-class Recorder:
-    """One for each agent. The methods block, and only one may run at a time."""
-
-    def __init__(self, root: Path, is_secret: Callable[[Path], bool]) -> None:
-        self.closing = threading.Event()  # Once set, from any thread, slow work raises `Closed`.
-        self._root = root
-        self._identity = identity_of(root)
-        self._folder: int | None = None  # The workspace, held open to see what becomes of it.
-        self._is_secret = is_secret
-        self._baseline: Baseline | None = None
-        self._jobs = JobWrites()
-
-    def prepare(self, trees: Sequence[FileTree]) -> Baseline:
-        """The slow part of a first call, which can be done while the model thinks."""
-        if self._baseline and not self._fits(self._baseline, trees):
-            self.discard()
-        if not self._baseline:
-            recover(self._root)
-            self._identity = identity_of(self._root)
-            self._baseline = Baseline(trees, Scratch.create(), self._is_secret, self.closing)
-            try:
-                self._folder = os.open(self._root, os.O_RDONLY)
-                self._baseline.survey()
-            except BaseException:
-                self.discard()
-                raise
-        return self._baseline
-
-    def has_nothing_to_do(self, turn: TurnRecord) -> bool:
-        """Whether `begin` or `end` would take no time, for a call that names no path."""
-        if not (baseline := self._baseline):
-            return False
-        if any(each.file or provenance.may_name_paths(each.call.command) for each in turn.calls.values()):
-            return False
-        return self._fits(baseline, turn.trees) and baseline.is_current()
-
-    def begin(
-        self,
-        turn: TurnRecord,
-        key: Hashable,
-        label: str,
-        command: str,
-        file: Path | None,
-        jobs: Sequence[str] = (),
-    ) -> None:
-        baseline = self._baseline if turn.calls and self._baseline else self.prepare(turn.trees)
-        call = RunningCall(label, 0, command, bytes(file) if file else b"")
-        opened = OpenCall(call, str(file or ""))
-        if not file:
-            for path in provenance.named_paths(command, self._root):
-                if not baseline.covers(f"{path}/"):
-                    if not provenance.is_born_in(path, turn.spans):
-                        opened.outside[path] = status_of(path)
-                elif baseline.is_in_packages(path) and os.path.isfile(path):
-                    opened.named.add(path)
-        elif baseline.covers(opened.file):
-            opened.named = set(filter(baseline.covers, map(str, (file, *file.parents))))
-        else:
-            opened.outside[opened.file] = status_of(opened.file)
-        baseline.complete()
-        self._jobs.after_pause(jobs, self._settle(turn, baseline, opened.named), baseline)
-        baseline.complete()
-        opened.call = replace(opened.call, started=provenance.file_clock())
-        turn.calls[key] = opened
-        self._announce(turn, baseline)
-
-    def end(
-        self, turn: TurnRecord, key: Hashable, jobs: Sequence[str] = (), *, has_failed: bool = False
-    ) -> None:
-        """A call that names its file and `has_failed` changed nothing, whatever became of that file."""
-        if not (baseline := self._baseline) or not (opened := turn.calls.get(key)):
-            return
-        if opened.file and has_failed:
-            del turn.calls[key]
-        elif self._is_in_place():
-            self._settle(turn, baseline, ending=opened, jobs=jobs)
-        turn.calls.pop(key, None)
-        turn.spans.append((opened.call.started, time.time_ns()))
-        baseline.complete()
-        self._announce(turn, baseline)
-
-    def hurry(self) -> None:
-        """For an interrupt, from any thread. What the turn replaced is still saved, if not all it made."""
-        if baseline := self._baseline:
-            baseline.deadline = time.monotonic() + _HURRIED_SECONDS
-
-    def finish(self, turn: TurnRecord) -> Checkpoint | None:
-        """None if the turn changed nothing. No checkpoint is kept of it then."""
-        try:
-            for key in reversed(list(turn.calls)):
-                self.end(turn, key)
-        finally:
-            turn.calls.clear()
-            if self._baseline:
-                self._baseline.deadline = inf
-            if turn.writer:
-                turn.writer.close()
-        if not turn.writer:
-            return None
-        checkpoint = read_checkpoint(turn.writer.file)
-        if not checkpoint or not (checkpoint.steps() or checkpoint.uncovered()):
-            delete_checkpoint(turn.writer.file)
-            return None
-        with suppress(OSError):  # The turn is saved, and the next one tries again.
-            prune(turn.writer.file.parent)
-        return checkpoint
-
-    def discard(self) -> None:
-        if baseline := self._baseline:
-            self._baseline, self._jobs = None, JobWrites()
-            baseline.close()
-            baseline.scratch.delete()
-        if self._folder is not None:
-            os.close(self._folder)
-            self._folder = None
-
-    def _fits(self, baseline: Baseline, trees: Sequence[FileTree]) -> bool:
-        is_same_place = [*baseline.trees.values()] == trees and identity_of(self._root) == self._identity
-        return is_same_place and not baseline.is_worn_out
-
-    def _is_in_place(self) -> bool:
-        """A renamed workspace has lost none of its files, though none is where it was. A deleted one has."""
-        is_deleted = self._folder is not None and os.fstat(self._folder).st_nlink == 0
-        return is_deleted or identity_of(self._root) == self._identity
-
-    def _announce(self, turn: TurnRecord, baseline: Baseline) -> None:
-        if turn.calls:
-            baseline.secrets.guard()
-        roots = [bytes(self._root), *map(os.fsencode, baseline.trees)]
-        calls = [opened.call for opened in turn.calls.values()]
-        baseline.scratch.announce(Activity(roots, turn.name, turn.header, calls) if calls else None)
-
-    def _settle(
-        self,
-        turn: TurnRecord,
-        baseline: Baseline,
-        named: Collection[str] = (),
-        ending: OpenCall | None = None,
-        jobs: Sequence[str] = (),
-    ) -> list[Difference]:
-        """Give what has changed since the last time to the open calls, newest first. Returns the rest."""
-        calls = [*reversed(turn.calls.values())]
-        differences, lost_arrivals = baseline.sync({*named}.union(*(each.named for each in calls)))
-        # A path that is named for the first time only seems new.
-        differences = [each for each in differences if each.before or each.path not in named]
-        others = busy_tohs(baseline.scratch).values() if calls and differences else ()
-        claims = baseline.scratch.take_claims()
-        for opened in calls:
-            own = [each for each in differences if opened.may_change(each)]
-            differences = [each for each in differences if not opened.may_change(each)]
-            if not opened.file:
-                own = [each for each in own if not self._jobs.owns(each, opened.call.command, baseline)]
-            if opened is ending:
-                self._jobs.after_call(jobs, own, baseline)
-            report = CallReport(self._root, turn, opened, baseline)
-            report.add_differences(own, [*others], claims, self._jobs)
-            report.add_lost_arrivals(lost_arrivals)
-            if opened is ending:
-                report.add_outside(own)
-            report.write()
-        return differences
 
 
 def recover(root: Path) -> None:
     """Complete the checkpoints of the turns in which toh was killed during a call."""
     for scratch, activity in Scratch.abandoned(root):
         trees = [FileTree(Path(os.fsdecode(each)), watch=False) for each in activity.roots[1:]]
-        turn = TurnRecord(activity.header, trees, activity.checkpoint)
-        call = min(activity.calls, key=lambda each: bool(each.file))
-        opened = turn.calls[0] = OpenCall(call, os.fsdecode(call.file))
-        opened.named = {os.fsdecode(each.file) for each in activity.calls if each.file}
-        with closing(Baseline(trees, scratch, lambda _: False, threading.Event())) as baseline:
-            try:
-                baseline.load()
-                differences, _ = baseline.sync([*filter(baseline.covers, opened.named)])
-                report = CallReport(root, turn, opened, baseline)
-                report.add_differences([*filter(opened.may_change, differences)], [], {}, JobWrites())
-                report.write(KILLED)
-            except BaseException:
-                scratch.close()
-                raise
-            finally:
-                if turn.writer:
-                    turn.writer.close()
+        recorder = Recorder(root, lambda _: False)
+        turn = TurnRecorder(recorder, activity.header, trees, activity.checkpoint)
+        with closing(Baseline(root, trees, scratch, lambda _: False, recorder.closing)) as baseline:
+            recorder.jobs = JobWrites(baseline)
+            turn.end_killed(baseline, activity.calls)
         scratch.delete()

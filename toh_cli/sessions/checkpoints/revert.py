@@ -19,14 +19,13 @@ from toh_cli.sessions.checkpoints import (
     Change,
     CheckpointWriter,
     Contents,
-    Step,
     Version,
     digest_of,
     folders_above,
+    read_file,
     same,
     shown,
 )
-from toh_cli.sessions.checkpoints.baseline import read_file
 
 MAX_REPLACED_BYTES = 256 << 20  # What is larger cannot be saved first, so it is never replaced.
 _PLAIN_FOLDER = Version(stat.S_IFDIR | 0o755)
@@ -55,7 +54,7 @@ class Reversion:
         self.contents = contents
         self.obstacles: dict[bytes, Obstacle] = {}
         self.merged: set[bytes] = set()
-        self.steps: dict[bytes, Step] = {}  # For each planned path, the newest step that was reverted.
+        self.steps: dict[bytes, Change] = {}  # For each planned path, the newest step that was reverted.
         self._root = bytes(root)
         self._force = force
         self._skip = skip
@@ -69,18 +68,18 @@ class Reversion:
         planned = (Change(path, self._on_disk[path], self._planned[path]) for path in sorted(self._planned))
         return [change for change in planned if not same(change.before, change.after)]
 
-    def revert(self, history: Iterable[list[Step]], *, outright: bool = False) -> None:
+    def revert(self, history: Iterable[list[Change]], *, outright: bool = False) -> None:
         """`history` has each path's steps, oldest first. With `outright`, later work is simply replaced."""
         ranked = [(age, step) for steps in history for age, step in enumerate(reversed(steps))]
-        self._known_folders.update(step.change.path for _, step in ranked if step.change.is_folder)
+        self._known_folders.update(step.path for _, step in ranked if step.is_folder)
 
-        def order(item: tuple[int, Step]) -> tuple[int, bool, int]:
+        def order(item: tuple[int, Change]) -> tuple[int, bool, int]:
             """Removals go first and deepest first, since they make room. Then folders before their files."""
-            change = item[1].change
-            return item[0], bool(change.before), change.path.count(b"/") * (1 if change.before else -1)
+            age, step = item
+            return age, bool(step.before), step.path.count(b"/") * (1 if step.before else -1)
 
         for _, step in sorted(ranked, key=order):
-            path = step.change.path
+            path = step.path
             if shown(path) in self._skip or (path in self.obstacles and not self._force):
                 continue
             try:
@@ -90,9 +89,8 @@ class Reversion:
             if (obstacle := self.obstacles.get(path)) and not (self._force and obstacle.forceable):
                 self._planned.pop(path, None)  # It stays as it is, and is not taken back halfway.
 
-    def _revert_step(self, step: Step, outright: bool) -> None:
+    def _revert_step(self, change: Change, outright: bool) -> None:
         """`left` is the version that the step left, and `wanted` the one from before it."""
-        change = step.change
         path, left, wanted = change.path, change.after, change.before
         current = self._current(path)
         if same(current, wanted):
@@ -126,7 +124,7 @@ class Reversion:
             if not self._current(folder):
                 self._planned[folder] = _PLAIN_FOLDER
         self._planned[path] = wanted
-        self.steps.setdefault(path, step)
+        self.steps.setdefault(path, change)
 
     def _merge(self, current: Version, left: Version, wanted: Version) -> Version | None:
         if len({stat.S_IFMT(version.mode) for version in (current, left, wanted)}) > 1:
@@ -214,7 +212,7 @@ class Reversion:
         """For before `write`, so that a kill loses nothing. `prefix` is a folder to join the paths to."""
         changes = []
         for change in self.changes:
-            is_secret = change.path in self.steps and self.steps[change.path].change.is_secret
+            is_secret = change.path in self.steps and self.steps[change.path].is_secret
             changes.append(replace(change, path=os.path.join(prefix, change.path), is_secret=is_secret))
             if is_secret and change.before and change.after and change.before.digest == change.after.digest:
                 continue

@@ -12,13 +12,13 @@ import stat
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from contextlib import suppress
-from itertools import count
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from toh_cli.core.storage import LOCK_TIMEOUT, acquire_lock, lock_error
 from toh_cli.sessions.checkpoints import (
@@ -34,16 +34,15 @@ from toh_cli.sessions.checkpoints import (
     stores_folder,
 )
 
+KEEPER_GRACE = 1.0  # Seconds in which the commands of a killed toh end.
 _FRAMES_PER_WRITE = 100
 
-GRACE = 1.0  # Seconds in which the commands of a killed toh end.
 
-
-class RunningCall(Struct, frozen=True):
+class RunningCall(Struct):
     label: str
-    started: int  # By the file system's clock.
     command: str = ""
     file: bytes = b""  # The one file that it changes, if it says so beforehand.
+    started: int = 0  # By the file system's clock.
 
 
 class Activity(Struct, frozen=True):
@@ -53,8 +52,31 @@ class Activity(Struct, frozen=True):
     calls: list[RunningCall]
 
 
+class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
+    """What a path held when it was last seen. A file has one way back to its content, or a `reason`."""
+
+    mode: int
+    uid: int
+    gid: int
+    size: int
+    inode: int
+    stamp: int
+    blob: bytes = b""  # Git's id for the content.
+    offset: int | None = None  # Of its copy.
+    secret: bytes | None = None  # A secret file's content. On disk this is always empty.
+    reason: str = ""
+    group: str = ""  # For an ignored path: the ignored folder around it, or a pattern such as `*.log`.
+    is_recent: bool = False  # If so, the stamp could miss a change.
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+
 _activity_decoder = msgspec.msgpack.Decoder(Activity)
 _changes_decoder = msgspec.msgpack.Decoder(list[Change])
+# What the paths start with, the rest of each joined by NULs, and their entries.
+_entries_decoder = msgspec.msgpack.Decoder(tuple[bytes, bytes, list[Entry | None]])
 
 
 class Scratch:
@@ -68,6 +90,8 @@ class Scratch:
             open_for_append(folder / name) for name in ("copies", "entries", "inbox")
         )
         self._inbox_offset = 0
+        self._keeper: subprocess.Popen[bytes] | None = None
+        self._guarded: dict[bytes, bytes] = {}
 
     @classmethod
     def create(cls) -> Scratch:
@@ -82,14 +106,12 @@ class Scratch:
     def abandoned(cls, root: Path) -> Iterator[tuple[Scratch, Activity]]:
         """Those of the tohs that were killed during a call in `root`. Any that hold nothing are deleted."""
         for folder in _folders():
-            with suppress(OSError):  # It is in use, or another toh was faster.
-                scratch = cls(folder)
+            # It may be in use, or another toh was faster.
+            with suppress(OSError), closing(cls(folder)) as scratch:
                 activity = _activity_in(folder)
                 if activity and activity.roots[0] == bytes(root):
                     yield scratch, activity
-                elif activity and time.time() - activity.calls[0].started / 1e9 < KEPT_SECONDS:
-                    scratch.close()
-                else:
+                elif not activity or time.time() - activity.calls[0].started / 1e9 > KEPT_SECONDS:
                     scratch.delete()
 
     def announce(self, activity: Activity | None) -> None:
@@ -97,22 +119,64 @@ class Scratch:
 
     def take_claims(self) -> dict[bytes, list[Change]]:
         """What other tohs have changed since the last time, by absolute path."""
-        start, self._inbox_offset = self._inbox_offset, os.fstat(self._inbox).st_size
-        unread = os.pread(self._inbox, self._inbox_offset - start, start)
+        start, self._inbox_offset = self._inbox_offset, os.lseek(self._inbox, 0, os.SEEK_END)
         claims: dict[bytes, list[Change]] = {}
-        for changes in read_frames(unread, _changes_decoder):
-            for change in changes:
-                claims.setdefault(change.path, []).append(change)
+        if size := self._inbox_offset - start:
+            for changes in read_frames(os.pread(self._inbox, size, start), _changes_decoder):
+                for change in changes:
+                    claims.setdefault(change.path, []).append(change)
         return claims
 
+    @property
+    def has_lost_keeper(self) -> bool:
+        return self._keeper is not None and self._keeper.poll() is not None
+
+    def guard(self, secrets: dict[bytes, bytes]) -> None:
+        """Give the secret files' content to the keeper, so that a kill does not take the only copy."""
+        if self.has_lost_keeper:
+            self._stop_keeper()
+        if secrets != self._guarded:
+            self._keeper = self._keeper or self._start_keeper()
+            assert self._keeper.stdin
+            append(self._keeper.stdin.fileno(), marshal.dumps(secrets))
+            self._guarded = secrets
+
+    def left_by_keeper(self) -> dict[bytes, bytes | None]:
+        """After a kill: each secret file's earlier content, or None if it had not changed."""
+        with suppress(FileNotFoundError, EOFError), (self.folder / "secrets").open("rb") as file:
+            if not acquire_lock(file.fileno(), LOCK_TIMEOUT):
+                raise lock_error(self.folder)
+            return dict(marshal.load(file))
+        return {}
+
     def close(self) -> None:
+        self._stop_keeper()
         for descriptor in (self.copies, self.entries, self._inbox, self._activity):
             os.close(descriptor)
 
     def delete(self) -> None:
         self.announce(None)
         shutil.rmtree(self.folder, ignore_errors=True)
-        self.close()
+
+    def _start_keeper(self) -> subprocess.Popen[bytes]:
+        program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
+        with open(open_for_append(self.folder / "secrets"), "wb") as output:
+            acquire_lock(output.fileno(), 0)  # The keeper inherits it, and so holds it until it is done.
+            return subprocess.Popen(
+                [*program, str(self.folder / "activity"), str(KEEPER_GRACE)],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                start_new_session=True,
+            )
+
+    def _stop_keeper(self) -> None:
+        if keeper := self._keeper:
+            self._keeper, self._guarded = None, {}
+            with keeper:
+                keeper.kill()
 
 
 def busy_tohs(own: Scratch | None = None) -> dict[Path, Activity]:
@@ -131,175 +195,72 @@ def claim(root: Path, changes: Sequence[Change], own: Scratch | None = None) -> 
 
 
 def _folders() -> list[Path]:
-    running = stores_folder() / "running"
-    try:
-        return [running / name for name in os.listdir(running) if not name.startswith(".")]
-    except OSError:
-        return []
+    return list((stores_folder() / "running").glob("[!.]*"))
 
 
 def _activity_in(folder: Path) -> Activity | None:
-    try:
+    with suppress(OSError):
         return next(read_frames((folder / "activity").read_bytes(), _activity_decoder), None)
-    except OSError:
-        return None
+    return None
 
 
-class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
-    mode: int
-    uid: int
-    gid: int
-    size: int
-    inode: int
-    stamp: int
-    blob: bytes = b""  # Git's id for the content.
-    offset: int | None = None  # Of the copy. A negative one is the key of a secret file's.
-    reason: str = ""  # Why there is no way back to the content.
-    group: str = ""  # For an ignored path: the ignored folder around it, or a pattern such as `*.log`.
-    is_recent: bool = False  # If so, the stamp could miss a change.
+class Entries:
+    """By absolute path, in memory and in a file that a later toh can read.
 
-    @property
-    def is_folder(self) -> bool:
-        return stat.S_ISDIR(self.mode)
-
-
-# What the paths start with, the rest of each joined by NULs, and their entries. None is for a removed path.
-_entries_decoder = msgspec.msgpack.Decoder(tuple[bytes, bytes, list[Entry | None]])
-
-
-class Entries(MutableMapping[str, Entry]):
-    """By absolute path. A turn touches few folders, so the others stay packed, at a fifth of the memory."""
+    A turn touches few folders, so the others stay packed, at a fifth of the memory.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._entries: dict[str, Entry] = {}
+        written = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+        self._entries = dict(_unpacked(written))
         self._packed: dict[str, list[bytes]] = {}  # Frames, by their folder.
+        self._unwritten: dict[str, Entry | None] = {}
         self._unwritten_frames: list[bytes] = []
-        self._unwritten: set[str] = set()
 
-    def __getitem__(self, path: str) -> Entry:
+    def __contains__(self, path: object) -> bool:
+        return bool(self.get(str(path)))
+
+    def get(self, path: str) -> Entry | None:
         if path not in self._entries:
             folder, _, name = path.rpartition("/")
             if any(os.fsencode(name) in data for data in self._packed.get(folder, ())):
                 self._unpack(folder)
-        return self._entries[path]
+        return self._entries.get(path)
 
-    def __setitem__(self, path: str, entry: Entry) -> None:
-        self._entries[path] = entry
-        self._unwritten.add(path)
-
-    def __delitem__(self, path: str) -> None:
-        self._unpack(path.rpartition("/")[0])
-        del self._entries[path]
-        self._unwritten.add(path)
-
-    def __iter__(self) -> Iterator[str]:
+    def all(self) -> dict[str, Entry]:
         for folder in list(self._packed):
             self._unpack(folder)
-        return iter(self._entries)
+        return {path: entry for path, entry in self._entries.items() if entry}
 
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
+    def put(self, path: str, entry: Entry | None) -> None:
+        """It is written as it is at the next `write`."""
+        self._entries[path] = self._unwritten[path] = entry
 
-    @property
-    def is_written(self) -> bool:
-        return not (self._unwritten or self._unwritten_frames)
-
-    def add_packed(self, folder: str, files: dict[str, Entry]) -> None:
+    def put_packed(self, folder: str, files: dict[str, Entry]) -> None:
         """`files` are by name."""
-        self._packed.setdefault(folder, []).append(data := _frame(f"{folder}/", files))
+        self._packed.setdefault(folder, []).append(data := _packed(f"{folder}/", files))
         self._unwritten_frames.append(data)
 
     def write(self) -> None:
-        if self._unwritten:
-            self._unwritten_frames.append(_frame("", {path: self.get(path) for path in self._unwritten}))
+        if unwritten := self._unwritten:
+            secret = {
+                path: replace(each, secret=b"") for path, each in unwritten.items() if each and each.secret
+            }
+            self._unwritten_frames.append(_packed("", unwritten | secret))
         for start in range(0, len(self._unwritten_frames), _FRAMES_PER_WRITE):
             append(self._descriptor, b"".join(self._unwritten_frames[start : start + _FRAMES_PER_WRITE]))
-        self._unwritten, self._unwritten_frames = set(), []
-
-    def load(self) -> None:
-        written = dict(_read(os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)))
-        self._entries = {path: entry for path, entry in written.items() if entry}
+        self._unwritten, self._unwritten_frames = {}, []
 
     def _unpack(self, folder: str) -> None:
-        for path, entry in _read(b"".join(self._packed.pop(folder, ()))):
-            assert entry
+        for path, entry in _unpacked(b"".join(self._packed.pop(folder))):
             self._entries.setdefault(path, entry)
 
 
-def _frame(start: str, entries: Mapping[str, Entry | None]) -> bytes:
+def _packed(start: str, entries: Mapping[str, Entry | None]) -> bytes:
     return frame((os.fsencode(start), os.fsencode("\0".join(entries)), [*entries.values()]))
 
 
-def _read(frames: bytes) -> Iterator[tuple[str, Entry | None]]:
+def _unpacked(frames: bytes) -> Iterator[tuple[str, Entry | None]]:
     for start, names, entries in read_frames(frames, _entries_decoder):
-        paths = (os.fsdecode(start + name) for name in names.split(b"\0"))
-        yield from zip(paths, entries, strict=True)
-
-
-class SecretCopies:
-    """A copy's key is negative, which tells it from an offset on disk."""
-
-    def __init__(self, scratch: Path) -> None:
-        self.is_guarded = True
-        self._scratch = scratch
-        self._copies: dict[int, tuple[str, bytes]] = {}
-        self._retired: set[int] = set()
-        self._keys = count(-1, -1)
-        self._keeper: subprocess.Popen[bytes] | None = None
-
-    def add(self, path: str, content: bytes) -> int:
-        self._copies[key := next(self._keys)] = (path, content)
-        self.is_guarded = False
-        return key
-
-    def get(self, key: int) -> bytes | None:
-        return self._copies[key][1] if key in self._copies else None
-
-    def retire(self, key: int) -> None:
-        """Its file has changed. It can be read until the next `guard`."""
-        if key in self._copies:
-            self._retired.add(key)
-            self.is_guarded = False
-
-    def guard(self) -> None:
-        """While a call runs, a kill must not take the only copy of a secret file with it."""
-        if self._keeper and self._keeper.poll() is not None:
-            self.close()
-        if self.is_guarded:
-            return
-        self._copies = {key: copy for key, copy in self._copies.items() if key not in self._retired}
-        self._retired.clear()
-        self._keeper = self._keeper or self._start_keeper()
-        assert self._keeper.stdin
-        copies = {key: (os.fsencode(path), content) for key, (path, content) in self._copies.items()}
-        append(self._keeper.stdin.fileno(), marshal.dumps(copies))
-        self.is_guarded = True
-
-    def left_by_keeper(self) -> dict[int, bytes | None]:
-        """After a kill: the earlier content by its key, or None for a file that had not changed."""
-        with suppress(FileNotFoundError, EOFError), (self._scratch / "secrets").open("rb") as file:
-            if not acquire_lock(file.fileno(), LOCK_TIMEOUT):
-                raise lock_error(self._scratch)
-            return dict(marshal.load(file))
-        return {}
-
-    def close(self) -> None:
-        if keeper := self._keeper:
-            self._keeper, self.is_guarded = None, False
-            with keeper:
-                keeper.kill()
-
-    def _start_keeper(self) -> subprocess.Popen[bytes]:
-        program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
-        with open(open_for_append(self._scratch / "secrets"), "wb") as output:
-            acquire_lock(output.fileno(), 0)  # The keeper inherits it, and so holds it until it is done.
-            return subprocess.Popen(
-                [*program, str(self._scratch / "activity"), str(GRACE)],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=subprocess.DEVNULL,
-                cwd="/",
-                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
-                start_new_session=True,
-            )
+        yield from zip((os.fsdecode(start + name) for name in names.split(b"\0")), entries, strict=True)

@@ -1,7 +1,7 @@
 """Undo, redo and restore: first a plan to show, then applying it. All of this blocks."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Literal
@@ -19,7 +19,7 @@ from toh_cli.sessions.checkpoints import (
     Contents,
     Finished,
     Header,
-    Step,
+    Uncovered,
     folders_above,
     is_locked,
     new_name,
@@ -34,6 +34,8 @@ from toh_cli.sessions.store import update_undo_notes
 
 # What becomes of files in conflict: nothing at all is done; they stay as they are; they are replaced.
 OnConflict = Literal["refuse", "keep", "overwrite"]
+
+Steps = list[list[Change]]  # Of each path, oldest first.
 
 _MAX_CONFLICT_DIFFS = 20
 _MAX_NOTE_LENGTH = 2000
@@ -52,25 +54,50 @@ class Conflict(Struct, frozen=True):
     forceable: bool = False
 
 
-class UndoPlan(Struct, frozen=True):
-    root: Path
-    header: Header  # Of the checkpoint that applying it makes.
-    sources: Sequence[Checkpoint] = ()
-    steps: Sequence[list[list[Step]]] = ()  # To revert: for each source, newest first, each path's steps.
-    session_ids: Collection[str] = ()  # To be told. A fork is told of an undo as well as its original.
-    calls: dict[str, list[Effect]] = {}  # What it would do, by the call that changed the files.
-    conflicts: tuple[Conflict, ...] = ()
-    kept: tuple[Conflict, ...] = ()  # In doubt, so they stay unless it is forced.
-    uncovered: tuple[Conflict, ...] = ()
-    basis: tuple[Change | Obstacle, ...] = ()  # So that `apply` can tell whether the plan still holds.
+class UndoPlan:
+    """What reverting `steps` would do. They are those of the `sources`, and both are newest first."""
 
-    @property
-    def action(self) -> str:
-        return self.header.action
+    def __init__(
+        self,
+        root: Path,
+        header: Header,
+        sources: Sequence[Checkpoint] = (),
+        steps: Sequence[Steps] = (),
+        also_tell: str | None = None,
+        uncovered: Iterable[Uncovered] = (),
+    ) -> None:
+        self.root, self.sources, self._steps = root, sources, steps
+        self.header, self.action = header, header.action  # Of the checkpoint that applying it makes.
+        self.session_ids = {*filter(None, (header.session_id, also_tell))}  # Their models are told of it.
+        self._shown = reversion = self.work_out()
 
-    @property
-    def effects(self) -> list[Effect]:
-        return [effect for effects in self.calls.values() for effect in effects]
+        effects = _effects(reversion, reversion.changes)
+        labels = (call.label for source in reversed(sources) for call in source.calls)
+        by_call: dict[str, list[Effect]] = {label: [] for label in labels}
+        for path, effect in effects.items():
+            by_call[reversion.steps[path].label].append(effect)
+        self.calls = {label: effects for label, effects in by_call.items() if effects}
+        self.effects = [effect for effects in self.calls.values() for effect in effects]
+
+        occupied = {folder for path in reversion.obstacles for folder in folders_above(path)}
+        obstacles = [each for path, each in sorted(reversion.obstacles.items()) if path not in occupied]
+        conflicts = enumerate(each for each in obstacles if each.is_conflict)
+        self.conflicts = tuple(_conflict(reversion, each, n < _MAX_CONFLICT_DIFFS) for n, each in conflicts)
+        # In doubt, so they stay unless it is forced.
+        self.kept = tuple(_conflict(reversion, each, False) for each in obstacles if not each.is_conflict)
+        listed = {each.path for each in obstacles}
+        reasons = {shown(each.path): each.reason for each in uncovered if each.path not in listed}
+        self.uncovered = tuple(Conflict(*each) for each in sorted(reasons.items()))
+
+    def work_out(self, *, force: bool = False, skip: Collection[str] = ()) -> Reversion:
+        """With the files as they are now."""
+        reversion = Reversion(self.root, Contents(self.sources), force=force, skip=skip)
+        for steps in self._steps:
+            reversion.revert(steps, outright=self.action == "restore")
+        return reversion
+
+    def is_still(self, reversion: Reversion) -> bool:
+        return (reversion.changes, reversion.obstacles) == (self._shown.changes, self._shown.obstacles)
 
 
 class Outcome(Struct, frozen=True):
@@ -123,12 +150,12 @@ def plan_revert(root: Path, session_id: str, turn_ids: Collection[str], path: st
         return shown(change.path) == path
 
     steps = [
-        _guard_new_files(history, turn, [each for each in turn.steps().values() if belongs(each[0].change)])
+        _guard_new_files(history, turn, [each for each in turn.steps().values() if belongs(each[0])])
         for turn in turns
     ]
     header = Header("undo", session_id, prompt=f"revert {path}", reverted=tuple(turn.id for turn in turns))
-    plan = _worked_out(UndoPlan(root, header, turns, steps, {session_id}))
-    return replace(plan, uncovered=tuple(each for each in _uncovered(plan) if each.path == path))
+    uncovered = (each for turn in turns for each in turn.uncovered() if shown(each.path) == path)
+    return UndoPlan(root, header, turns, steps, uncovered=uncovered)
 
 
 def plan_redo(root: Path, session_id: str | None = None, inherited: Collection[str] = ()) -> UndoPlan:
@@ -150,9 +177,8 @@ def plan_return(root: Path, turn_ids: Sequence[str]) -> UndoPlan:
 
 
 def _plan_redo(root: Path, undos: list[Checkpoint], session_id: str | None) -> UndoPlan:
-    header = replace(undos[0].header, action="redo")
     steps = [list(undo.steps().values()) for undo in undos]
-    return _worked_out(UndoPlan(root, header, undos, steps, {header.session_id, session_id or ""}))
+    return UndoPlan(root, replace(undos[0].header, action="redo"), undos, steps, session_id)
 
 
 def plan_restore(root: Path, id: str, paths: Sequence[str] = ()) -> UndoPlan:
@@ -168,15 +194,14 @@ def plan_restore(root: Path, id: str, paths: Sequence[str] = ()) -> UndoPlan:
     checkpoint, steps = restorable[matches[0]]
     # What a file held before is always given back. It is deleting that needs care.
     guarded = _guard_new_files(history, checkpoint, [[step] for step in steps])
-    steps = [_with_keep(step, "") if step.change.before else step for [step] in guarded]
+    steps = [replace(step, keep="") if step.before else step for [step] in guarded]
     if paths:
         chosen = {path: _steps_under(root, path, steps) for path in paths}
         if missing := [path for path, found in chosen.items() if not found]:
             raise TohError("USAGE", f"Checkpoint {matches[0]} does not hold {missing[0]}.", _LIST_HINT)
-        steps = list({step.change.path: step for found in chosen.values() for step in found}.values())
+        steps = list({step.path: step for found in chosen.values() for step in found}.values())
     header = Header("restore", prompt=f"checkpoint {matches[0]}")
-    sessions = {checkpoint.header.session_id}
-    return _worked_out(UndoPlan(root, header, [checkpoint], [[[step] for step in steps]], sessions))
+    return UndoPlan(root, header, [checkpoint], [[[step] for step in steps]], checkpoint.header.session_id)
 
 
 def apply(plan: UndoPlan, on_conflict: OnConflict = "refuse", skip: Collection[str] = ()) -> Outcome:
@@ -188,11 +213,10 @@ def apply(plan: UndoPlan, on_conflict: OnConflict = "refuse", skip: Collection[s
         return Outcome()
     store = store_of(plan.root)
     with locked(store / "undo"):
-        reversion = _revert(plan)
-        if _basis(reversion) != plan.basis:
+        if not plan.is_still(reversion := plan.work_out()):
             raise TohError("USAGE", "Files have changed in the meantime, so nothing was done.", "Try again.")
         if skip or on_conflict == "overwrite":
-            reversion = _revert(plan, force=on_conflict == "overwrite", skip=skip)
+            reversion = plan.work_out(force=on_conflict == "overwrite", skip=skip)
         changes, name = reversion.changes, new_name()
         with closing(CheckpointWriter(store, name, plan.header)) as writer:
             reversion.save(writer, is_reversible=plan.action != "restore")
@@ -204,7 +228,7 @@ def apply(plan: UndoPlan, on_conflict: OnConflict = "refuse", skip: Collection[s
         prune(store)
     done = [change for change in changes if change.path not in failures]
     if plan.action != "rewind" and (files := [shown(change.path) for change in done if not change.is_folder]):
-        for session_id in filter(None, plan.session_ids):
+        for session_id in plan.session_ids:
             update_undo_notes(plan.root, session_id, add=_note(plan.header, files))
     failed = tuple(Conflict(shown(path), why) for path, why in sorted(failures.items()))
     return Outcome(tuple(_effects(reversion, done).values()), failed, name.partition("-")[2])
@@ -230,17 +254,10 @@ def _plan_for_turns(
 ) -> UndoPlan:
     header = replace(turns[-1].header, action=action, targets=tuple(turn.id for turn in turns))
     steps = [_guard_new_files(history, turn, list(turn.steps().values())) for turn in turns]
-    plan = _worked_out(UndoPlan(root, header, turns, steps, {header.session_id, asker or ""}))
-    return replace(plan, uncovered=_uncovered(plan))
+    return UndoPlan(root, header, turns, steps, asker, (each for turn in turns for each in turn.uncovered()))
 
 
-def _uncovered(plan: UndoPlan) -> tuple[Conflict, ...]:
-    listed = {each.path for each in (*plan.kept, *plan.conflicts)}
-    reasons = {shown(each.path): each.reason for turn in plan.sources for each in turn.uncovered()}
-    return tuple(Conflict(*each) for each in sorted(reasons.items()) if each[0] not in listed)
-
-
-def _guard_new_files(history: History, turn: Checkpoint, histories: list[list[Step]]) -> list[list[Step]]:
+def _guard_new_files(history: History, turn: Checkpoint, histories: Steps) -> Steps:
     """A new file may be all that is left of what was destroyed, as an archive is of its source.
 
     That holds too for what a command made in an earlier turn. What the model wrote out itself is no copy.
@@ -255,57 +272,20 @@ def _guard_new_files(history: History, turn: Checkpoint, histories: list[list[St
     def is_guarded(change: Change) -> bool:
         return not change.before and not change.keep and bool(own or change.path not in written)
 
-    return [
-        [_with_keep(step, why) if is_guarded(step.change) else step for step in steps] for steps in histories
-    ]
+    return [[replace(step, keep=why) if is_guarded(step) else step for step in steps] for steps in histories]
 
 
-def _with_keep(step: Step, why: str) -> Step:
-    return replace(step, change=replace(step.change, keep=why))
-
-
-def _steps_under(root: Path, path: str, steps: list[Step]) -> list[Step]:
+def _steps_under(root: Path, path: str, steps: list[Change]) -> list[Change]:
     """With those of the folders above, so that one which has to be made gets its mode."""
     absolute = os.path.normpath(root / path)
     name = os.fsencode(absolute.removeprefix(os.path.join(root, "")))
     found = [
-        _with_keep(step, "") if step.change.path == name else step
+        replace(step, keep="") if step.path == name else step
         for step in steps
-        if absolute == str(root) or name in (step.change.path, *folders_above(step.change.path))
+        if absolute == str(root) or name in (step.path, *folders_above(step.path))
     ]
-    above = [step for step in steps if step.change.path in set(folders_above(name)) and not step.change.after]
+    above = [step for step in steps if step.path in set(folders_above(name)) and not step.after]
     return found and [*above, *found]
-
-
-def _revert(plan: UndoPlan, *, force: bool = False, skip: Collection[str] = ()) -> Reversion:
-    reversion = Reversion(plan.root, Contents(plan.sources), force=force, skip=skip)
-    for histories in plan.steps:
-        reversion.revert(histories, outright=plan.action == "restore")
-    return reversion
-
-
-def _basis(reversion: Reversion) -> tuple[Change | Obstacle, ...]:
-    return (*reversion.changes, *reversion.obstacles.values())
-
-
-def _worked_out(plan: UndoPlan) -> UndoPlan:
-    reversion = _revert(plan)
-    labels = (call.label for source in reversed(plan.sources) for call in source.calls)
-    calls: dict[str, list[Effect]] = {label: [] for label in labels}
-    for path, effect in _effects(reversion, reversion.changes).items():
-        calls[reversion.steps[path].label].append(effect)
-    occupied = {folder for path in reversion.obstacles for folder in folders_above(path)}
-    obstacles = [each for path, each in sorted(reversion.obstacles.items()) if path not in occupied]
-    conflicts = [each for each in obstacles if each.is_conflict]
-    return replace(
-        plan,
-        calls={label: effects for label, effects in calls.items() if effects},
-        conflicts=tuple(
-            _conflict(reversion, each, n < _MAX_CONFLICT_DIFFS) for n, each in enumerate(conflicts)
-        ),
-        kept=tuple(_conflict(reversion, each, False) for each in obstacles if not each.is_conflict),
-        basis=_basis(reversion),
-    )
 
 
 def _effects(reversion: Reversion, changes: list[Change]) -> dict[bytes, Effect]:
