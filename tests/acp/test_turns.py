@@ -21,6 +21,7 @@ from support.waiting import until
 from toh_cli.acp.server import Server
 from toh_cli.core.messages import AssistantMessage, Origin, Text, ToolCall, UserMessage
 from toh_cli.sessions import store
+from toh_cli.sessions.session import Summary
 
 
 @pytest.fixture
@@ -234,6 +235,19 @@ async def test_a_session_is_listed_and_loaded_with_its_history(server, workspace
         await editor.toh.close_session(session_id=first.session)
         store.open_session(first.session, Path.cwd()).close()  # It is no longer locked.
         assert (await failure(editor.say("hello?"))).code == -32002
+
+
+async def test_a_loaded_session_shows_the_summary_where_it_was_written(editor, workspace):
+    session = store.new_session(workspace)
+    session.append(
+        UserMessage((Text("first"),)), Summary((), 0, "So far, so good."), UserMessage((Text("next"),))
+    )
+    session.close()
+    await editor.toh.load_session(session_id=session.id, cwd=str(workspace), mcp_servers=[])
+    first, summary, second = editor.updates[:3]
+    assert (first.content.text, second.content.text) == ("first", "next")
+    assert summary.session_update == "agent_thought_chunk"
+    assert summary.content.text.split("\n\n")[1:3] == ["**Compacted to this summary**", "So far, so good."]
 
 
 async def test_a_call_that_a_crash_left_open_loads_as_failed(editor, workspace):

@@ -1,18 +1,29 @@
-"""The model's questions and plans in an editor: forms where it has them, else requests for permission."""
+"""Approvals, plans and the model's questions in an editor, as requests for permission or as forms."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from acp import Client, RequestError, schema
 
-from toh_cli.core.errors import Hint, TohError
+from toh_cli.acp import updates
+from toh_cli.core.errors import Hint, TohError, suggest
+from toh_cli.core.events import ApprovalRequest, ApprovalResponse
 from toh_cli.core.questions import Answers, PlanResponse, UserQuestion
-from toh_cli.render.approval import PLAN_CHOICES
+from toh_cli.render.approval import PLAN_CHOICES, choices_for
 
 _Options = Mapping[str, tuple[schema.PermissionOptionKind, str]]  # By id: the kind and the name.
 
+# By the key of a choice: its id and kind. An editor's shortcut takes the first option of a kind.
+_APPROVAL_OPTIONS: dict[str, tuple[str, schema.PermissionOptionKind]] = {
+    "y": ("allow_once", "allow_once"),
+    "a": ("allow_always", "allow_always"),
+    "s": ("allow_session", "allow_always"),
+    "auto": ("switch_to_auto", "allow_always"),
+    "n": ("reject_once", "reject_once"),
+}
 _PLAN_OPTIONS: _Options = {
     "ask": ("allow_once", PLAN_CHOICES["y"]),
     "auto": ("allow_always", PLAN_CHOICES["auto"]),
@@ -20,15 +31,6 @@ _PLAN_OPTIONS: _Options = {
     "edit": ("reject_once", "Edit the plan, or say what to change"),  # It opens a form.
 }
 _ANSWER_IN_A_PROMPT = Hint("Give your answer as a prompt.")
-
-
-@contextmanager
-def asking(what: str, hint: Hint) -> Iterator[None]:
-    """Around a request to the editor."""
-    try:
-        yield
-    except (RequestError, ValueError, ConnectionError) as error:
-        raise TohError("PERMISSION_DENIED", f"The editor did not answer {what}: {error}", hint) from error
 
 
 class EditorQuestions(NamedTuple):
@@ -39,6 +41,17 @@ class EditorQuestions(NamedTuple):
     call_id: str
     shows_forms: bool
     cancel_turn: Callable[[], None]
+
+    async def approve(self, request: ApprovalRequest, folder: Path) -> ApprovalResponse:
+        choices = {choice.key: choice for choice in choices_for(request)}
+        offered = {
+            id: (kind, choices[key]) for key, (id, kind) in _APPROVAL_OPTIONS.items() if key in choices
+        }
+        options = {id: (kind, choice.label) for id, (kind, choice) in offered.items()}
+        call = updates.awaiting_approval(self.call_id, request, folder)
+        with _asking("a request for approval", suggest("Choose another mode, or add an {} rule.", "--allow")):
+            chosen = await self._request_permission(call, options)
+        return (offered[chosen][1].response if chosen in offered else None) or ApprovalResponse(False)
 
     async def review(self, plan: str) -> PlanResponse:
         options = {id: option for id, option in _PLAN_OPTIONS.items() if id != "edit" or self.shows_forms}
@@ -83,16 +96,18 @@ class EditorQuestions(NamedTuple):
             picked.append(left.pop(chosen).label)
         return picked
 
-    async def _choose(self, title: str, markdown: str, options: _Options) -> str:
+    async def _choose(self, title: str, text: str, options: _Options) -> str:
+        call = schema.ToolCallUpdate(tool_call_id=self.call_id, title=title, content=[updates.markdown(text)])
+        with _asking("a question", _ANSWER_IN_A_PROMPT):
+            return await self._request_permission(call, options)
+
+    async def _request_permission(self, call: schema.ToolCallUpdate, options: _Options) -> str:
         """The id of the chosen option."""
-        content = schema.ContentToolCallContent(content=schema.TextContentBlock(text=markdown))
-        call = schema.ToolCallUpdate(tool_call_id=self.call_id, title=title, content=[content])
         listed = [
             schema.PermissionOption(option_id=id, kind=kind, name=name)
             for id, (kind, name) in options.items()
         ]
-        with asking("a question", _ANSWER_IN_A_PROMPT):
-            outcome = (await self.editor.request_permission(self.session_id, call, listed)).outcome
+        outcome = (await self.editor.request_permission(self.session_id, call, listed)).outcome
         if isinstance(outcome, schema.DeniedOutcome):  # The protocol's name for a cancelled prompt.
             self.cancel_turn()
             return await asyncio.Future[str]()  # The cancellation ends this wait.
@@ -105,9 +120,17 @@ class EditorQuestions(NamedTuple):
             tool_call_id=self.call_id,
             requested_schema=schema.ElicitationSchema(type="object", properties=fields),
         )
-        with asking("a question", _ANSWER_IN_A_PROMPT):
+        with _asking("a question", _ANSWER_IN_A_PROMPT):
             response = await self.editor.create_elicitation(message, form)
         return (response.content or {}) if isinstance(response, schema.AcceptElicitationResponse) else None
+
+
+@contextmanager
+def _asking(what: str, hint: Hint) -> Iterator[None]:
+    try:
+        yield
+    except (RequestError, ValueError, ConnectionError) as error:
+        raise TohError("PERMISSION_DENIED", f"The editor did not answer {what}: {error}", hint) from error
 
 
 def _choice_field(question: UserQuestion) -> object:

@@ -3,79 +3,24 @@
 import asyncio
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import acp
 from acp import Client, RequestError, schema
 
-from toh_cli.acp.inputs import ContentBlock, McpServer, mcp_settings, workspace_root
-from toh_cli.acp.session import EditorSession, request_error
-from toh_cli.acp.updates import UpdateMapper
-from toh_cli.agent.agent import Agent
-from toh_cli.config.settings import Settings
+from toh_cli.acp.session import ContentBlock, EditorSession, request_error
+from toh_cli.config.settings import McpSettings, Settings, SuppliedMcpSettings
 from toh_cli.core import __version__
 from toh_cli.core.errors import TohError, explain_and_log
-from toh_cli.core.options import THINKING_LEVELS, AgentMode, Options
+from toh_cli.core.options import Options
 from toh_cli.core.secrets import Redactor
-from toh_cli.manage.models import list_models
 from toh_cli.providers.auth import add_known_keys
 from toh_cli.sessions import store
 
-ConfigOption = schema.SessionConfigOptionSelect | schema.SessionConfigOptionBoolean
-
-_MODES: dict[AgentMode, tuple[str, str]] = {
-    "read-only": ("Read-only", "Reads the project and changes nothing."),
-    "ask": ("Ask", "Asks before each edit and command."),
-    "auto": ("Auto", "Edits the project, and runs commands in a sandbox."),
-    "plan": ("Plan", "Changes nothing until you approve a plan."),
-    "full": ("Full access", "Does everything without asking."),
-}
-_DEFAULT_LEVEL = "default"
-
-
-def _pickers(agent: Agent) -> dict[str, Any]:
-    """What the editor offers the user: the modes, in the protocol's older form, and the config options."""
-    modes = [schema.SessionMode(id=id, name=name, description=text) for id, (name, text) in _MODES.items()]
-    state = schema.SessionModeState(current_mode_id=agent.mode, available_modes=modes)
-    return {"modes": state, "config_options": list(_options(agent))}
-
-
-def _set_option(agent: Agent, option: str, value: str) -> None:
-    mode = next((mode for mode in _MODES if mode == value), None)
-    level = next((level for level in THINKING_LEVELS if level == value), None)
-    if option == "mode" and mode:
-        agent.mode = mode
-    elif option == "model":
-        agent.set_model(value)
-    elif option == "thinking" and (level or value == _DEFAULT_LEVEL):
-        agent.set_thinking(level)
-    else:
-        raise TohError("USAGE", f"There is no {option} {value!r}.", "Choose one that the session lists.")
-
-
-def _options(agent: Agent) -> Iterator[ConfigOption]:
-    names = {str(id): name for id, (name, _) in _MODES.items()}
-    yield _select("mode", "mode", agent.mode, names)
-    with suppress(TohError):  # Until a model is set up, the first prompt says how to do that.
-        selection = agent.selection
-        current = selection.reference
-        listed = (model.reference for model in list_models(agent.settings))
-        yield _select("model", "model", current, {name: name for name in (*listed, current)})
-        if levels := agent.route.model.thinking_levels:
-            level = agent.thinking if selection.thinking and agent.thinking in levels else _DEFAULT_LEVEL
-            names = {name: name.capitalize() for name in (_DEFAULT_LEVEL, *levels)}
-            yield _select("thinking", "thought_level", level, names)
-
-
-def _select(id: str, category: str, current: str, names: dict[str, str]) -> ConfigOption:
-    options = [schema.SessionConfigSelectOption(value=value, name=name) for value, name in names.items()]
-    return schema.SessionConfigOptionSelect(
-        id=id, name=id.capitalize(), category=category, current_value=current, options=options
-    )
+McpServer = schema.McpServerStdio | schema.HttpMcpServer | schema.SseMcpServer | schema.AcpMcpServer
 
 
 async def serve(defaults: Options) -> None:
@@ -97,7 +42,7 @@ class Server:
     def __init__(self, defaults: Options) -> None:
         self._defaults = defaults
         self._sessions: dict[str, EditorSession] = {}
-        self._shows_notices = self._shows_forms = False
+        self._capabilities = schema.ClientCapabilities()
 
     def on_connect(self, conn: Client) -> None:
         self._editor = conn
@@ -108,10 +53,11 @@ class Server:
     async def initialize(
         self, client_capabilities: schema.ClientCapabilities | None = None, **_: Any
     ) -> schema.InitializeResponse:
-        offered = client_capabilities and client_capabilities.session
-        self._shows_notices = bool(offered and offered.notices)
-        elicitation = client_capabilities and client_capabilities.elicitation
-        self._shows_forms = bool(elicitation and elicitation.form)
+        self._capabilities = client = client_capabilities or self._capabilities
+        # Older editors say in `_meta` that they can run a sign-in in a terminal.
+        has_terminal = (client.auth and client.auth.terminal) or (client.field_meta or {}).get(
+            "terminal-auth"
+        )
         capabilities = schema.AgentCapabilities(
             load_session=True,
             prompt_capabilities=schema.PromptCapabilities(image=True, embedded_context=True),
@@ -126,7 +72,7 @@ class Server:
         return schema.InitializeResponse(
             protocol_version=acp.PROTOCOL_VERSION,
             agent_capabilities=capabilities,
-            auth_methods=[login] if _offers_terminal(client_capabilities) else [],
+            auth_methods=[login] if has_terminal else [],
             agent_info=schema.Implementation(name="toh", version=__version__),
         )
 
@@ -136,7 +82,7 @@ class Server:
         with self._request_errors():
             session = await self._open(cwd, mcp_servers)
             session.report_commands_soon()
-            return schema.NewSessionResponse(session_id=session.id, **_pickers(session.agent))
+            return schema.NewSessionResponse(session_id=session.id, **session.pickers())
 
     async def resume_session(
         self, session_id: str, cwd: str, mcp_servers: list[McpServer] | None = None, **_: Any
@@ -144,7 +90,7 @@ class Server:
         with self._request_errors():
             session = await self._reopen(session_id, cwd, mcp_servers)
             session.report_commands_soon()
-            return schema.ResumeSessionResponse(**_pickers(session.agent))
+            return schema.ResumeSessionResponse(**session.pickers())
 
     async def load_session(
         self, session_id: str, cwd: str, mcp_servers: list[McpServer] | None = None, **_: Any
@@ -153,7 +99,7 @@ class Server:
             session = await self._reopen(session_id, cwd, mcp_servers)
             await session.replay()
             session.report_commands_soon()
-            return schema.LoadSessionResponse(**_pickers(session.agent))
+            return schema.LoadSessionResponse(**session.pickers())
 
     async def list_sessions(self, cwd: str | None = None, **_: Any) -> schema.ListSessionsResponse:
         with self._request_errors():
@@ -182,33 +128,28 @@ class Server:
             session.cancel()
 
     async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> None:
-        """The older way to choose a mode. An editor may follow either, so each keeps the other in step."""
-        options = (await self.set_config_option(session_id, "mode", mode_id)).config_options
-        await self._editor.session_update(session_id, schema.ConfigOptionUpdate(config_options=options))
+        with self._request_errors():
+            await self._session(session_id).set_option("mode", mode_id)
 
     async def set_config_option(
         self, session_id: str, config_id: str, value: str | bool, **_: Any
     ) -> schema.SetSessionConfigOptionResponse:
         with self._request_errors():
-            agent = self._session(session_id).agent
-            _set_option(agent, config_id, str(value))
-            if config_id == "mode":
-                update = schema.CurrentModeUpdate(current_mode_id=str(value))
-                await self._editor.session_update(session_id, update)
-            return schema.SetSessionConfigOptionResponse(config_options=list(_options(agent)))
+            session = self._session(session_id)
+            await session.set_option(config_id, str(value))
+            return schema.SetSessionConfigOptionResponse(config_options=[*session.options()])
 
     async def _open(
         self, cwd: str, mcp_servers: list[McpServer] | None, resume: str | None = None
     ) -> EditorSession:
-        options = self._defaults | {"cwd": workspace_root(cwd), "resume": resume}
-        open_agent = partial(Agent, mcp=mcp_settings(mcp_servers or ()), **options)
-        # Paths are reported as the editor spells them, which need not be with links resolved.
-        mapper = UpdateMapper(Path(cwd), self._shows_notices)
+        if not ((folder := Path(cwd)).is_absolute() and folder.is_dir()):
+            raise TohError("USAGE", f"{cwd!r} is not the absolute path of a folder.", "Open a project first.")
+        options = self._defaults | {"cwd": folder.resolve(), "resume": resume}
+        mcp = {server.name: _mcp_settings(server) for server in mcp_servers or ()}
         # In a thread, since opening a session can wait for its lock.
         session = await asyncio.to_thread(
-            EditorSession, self._editor, mapper, open_agent, self.set_session_mode, self._shows_forms
+            EditorSession, self._editor, self._capabilities, folder, mcp, options
         )
-        session.id = resume or session.id
         self._sessions[session.id] = session
         return session
 
@@ -240,8 +181,13 @@ class Server:
             raise request_error(explain_and_log(error, redactor).failure) from error
 
 
-def _offers_terminal(client: schema.ClientCapabilities | None) -> bool:
-    """Whether the editor can run a sign-in in a terminal. Older ones say so in `_meta`."""
-    if client is None:
-        return False
-    return bool((client.auth and client.auth.terminal) or (client.field_meta or {}).get("terminal-auth"))
+def _mcp_settings(server: McpServer) -> McpSettings:
+    match server:
+        case schema.McpServerStdio(command=command, args=args, env=env):
+            return SuppliedMcpSettings(command, tuple(args), {pair.name: pair.value for pair in env})
+        case schema.HttpMcpServer() | schema.SseMcpServer():
+            headers = {pair.name: pair.value for pair in server.headers}
+            return SuppliedMcpSettings(url=server.url, headers=headers, transport=server.type)
+        case _:
+            message = f"The MCP server {server.name} uses {server.type}, which toh does not speak."
+            raise TohError("USAGE", message, "Give it a command or a URL.")

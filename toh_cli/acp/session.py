@@ -1,137 +1,112 @@
-"""One session that an editor has open."""
+"""One session that an editor has open: its prompts, its pickers, and the updates that it is sent."""
+
+from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import suppress
-from typing import Any, TypeVar
+import base64
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 from acp import Client, RequestError, schema
 
 from toh_cli.acp import updates
-from toh_cli.acp.inputs import ContentBlock, prompt_parts
-from toh_cli.acp.questions import EditorQuestions, asking
-from toh_cli.acp.updates import UpdateMapper
 from toh_cli.agent.agent import Agent
+from toh_cli.config.settings import McpSettings
 from toh_cli.core.commands import BTW, PLAN, REVIEW, CommandInfo, built_in_command
-from toh_cli.core.errors import Failure, TohError, suggest
-from toh_cli.core.events import ApprovalRequest, ApprovalResponse, Event, Notice, TurnResult
-from toh_cli.core.messages import Note, UserMessage
+from toh_cli.core.errors import Failure, TohError
+from toh_cli.core.events import ApprovalRequest, ApprovalResponse, Emit, Event, Notice, TurnResult
+from toh_cli.core.messages import Note, Text, UserMessage, UserPart
+from toh_cli.core.options import THINKING_LEVELS, AgentMode, Options
+from toh_cli.core.paths import relative_if_inside
 from toh_cli.core.questions import Answers, PlanRequest, PlanResponse, QuestionRequest
-from toh_cli.render.approval import choices_for
-from toh_cli.tools.attachments import warnings_about
+from toh_cli.core.text import one_line
+from toh_cli.images.store import store_image
+from toh_cli.manage.models import list_models
+from toh_cli.tools.attachments import attach_bytes, attach_file, attach_files, note_if_denied, warnings_about
+
+if TYPE_CHECKING:
+    from toh_cli.acp.questions import EditorQuestions
 
 T = TypeVar("T")
+ContentBlock = (
+    schema.TextContentBlock
+    | schema.ImageContentBlock
+    | schema.AudioContentBlock
+    | schema.ResourceContentBlock
+    | schema.EmbeddedResourceContentBlock
+)
+ConfigOption = schema.SessionConfigOptionSelect | schema.SessionConfigOptionBoolean
 
 _BUILT_IN = (PLAN, BTW, REVIEW)
+_MODES: dict[AgentMode, tuple[str, str]] = {
+    "read-only": ("Read-only", "Reads the project and changes nothing."),
+    "ask": ("Ask", "Asks before each edit and command."),
+    "auto": ("Auto", "Edits the project, and runs commands in a sandbox."),
+    "plan": ("Plan", "Changes nothing until you approve a plan."),
+    "full": ("Full access", "Does everything without asking."),
+}
+_DEFAULT_LEVEL = "default"
 _AUTH_REQUIRED, _QUOTA_EXCEEDED, _INVALID_PARAMS, _INTERNAL_ERROR = -32000, -32003, -32602, -32603
 _BY_EXIT_STATUS = {2: _INVALID_PARAMS, 3: _AUTH_REQUIRED}
 _STOP_REASONS: dict[str, schema.StopReason] = {"MAX_TOKENS": "max_tokens", "MAX_STEPS": "max_turn_requests"}
-# By option id: the key of the choice, and its kind. An editor's shortcut takes the first option of a kind.
-_OPTIONS: dict[str, tuple[str, schema.PermissionOptionKind]] = {
-    "allow_once": ("y", "allow_once"),
-    "allow_always": ("a", "allow_always"),
-    "allow_session": ("s", "allow_always"),
-    "switch_to_auto": ("auto", "allow_always"),
-    "reject_once": ("n", "reject_once"),
-}
-
-
-def request_error(failure: Failure) -> RequestError:
-    """An editor may show the message alone, so that holds the hint too."""
-    code = _BY_EXIT_STATUS.get(failure.exit_status, _INTERNAL_ERROR)
-    if failure.reason == "QUOTA":
-        code = _QUOTA_EXCEEDED
-    return RequestError(code, f"{failure.message}\n{failure.hint}", msgspec.to_builtins(failure))
 
 
 class EditorSession:
     def __init__(
         self,
         editor: Client,
-        mapper: UpdateMapper,
-        open_agent: Callable[..., Agent],
-        set_mode: Callable[[str, str], Awaitable[None]],
-        shows_forms: bool,
+        capabilities: schema.ClientCapabilities,
+        folder: Path,
+        mcp: dict[str, McpSettings],
+        options: Options,
     ) -> None:
-        """`set_mode` takes a session's id and a mode, and also updates the editor's pickers."""
-        self.agent = open_agent(approve=self._ask, answer=self._answer, review_plan=self._review_plan)
-        self.id = self.agent.session.id
+        """Paths are reported under `folder`, as the editor spells it: links need not be resolved."""
+        self.agent = Agent(
+            mcp=mcp, approve=self._approve, answer=self._answer, review_plan=self._review_plan, **options
+        )
+        self.id = options.get("resume") or self.agent.session.id
         self._editor = editor
-        self._mapper = mapper
-        self._set_mode = set_mode
-        self._shows_forms = shows_forms
-        self._asides: set[asyncio.Task[Any]] = set()
-        self._outbox: asyncio.Queue[Event] = asyncio.Queue()
+        self._shows_forms = bool(capabilities.elicitation and capabilities.elicitation.form)
+        self._mapper = updates.UpdateMapper(
+            folder, bool(capabilities.session and capabilities.session.notices)
+        )
+        self._outbox: asyncio.Queue[Event | None] = asyncio.Queue()
         self._busy = asyncio.Lock()  # The agent's own would not cover attachments and the last updates.
         self._is_cancelled = False
-        self._commands: list[CommandInfo] = []  # As the editor was last told.
+        self._asides: set[asyncio.Task[Any]] = set()
         self._reporting: set[asyncio.Task[None]] = set()
+        # As the editor was last told.
+        self._mode = self.agent.mode
+        self._commands: list[CommandInfo] = []
 
     async def prompt(self, blocks: Sequence[ContentBlock]) -> schema.StopReason:
         """A failure that the protocol has no stop reason for is raised."""
         command, rest = self._built_in_command(blocks)
         if command is PLAN and not rest:
-            await self._set_mode(self.id, "plan")
+            await self.set_option("mode", "plan")
             return "end_turn"
         if command is BTW and self._busy.locked():
             return await self._answer_beside_the_turn(rest)
-        self._require_idle()
-        async with self._busy:
+        async with self._idle():
             self._is_cancelled = False
-            if command is REVIEW:
-                return await self._review(rest)
-            parts = await prompt_parts(blocks, self.agent.cwd, self.agent.options.get("deny") or ())
-            parts += await self.agent.attach_resources(UserMessage(tuple(parts)).text)
-            if self._is_cancelled:
-                return "cancelled"
-            self._outbox = asyncio.Queue()  # Without what an earlier turn could not send.
-            for warning in warnings_about(parts):
-                self._outbox.put_nowait(Notice(warning))
-            unsubscribe = self.agent.subscribe(self._outbox.put_nowait)
-            sending = asyncio.create_task(self._send_updates(self.agent.mode == "plan"))
-            try:
-                result = await self.agent.run(parts)
-                await sending
-            finally:
-                sending.cancel()
-                unsubscribe()
-            if result.usage.prompt:
-                await self._report_usage()
-            await self.report_commands()
-            self.report_commands_soon()
-        return "cancelled" if self._is_cancelled else _stop_reason(result)
+            result = await (self._review(rest) if command is REVIEW else self._run(blocks))
+        return _stop_reason(result) if result and not self._is_cancelled else "cancelled"
 
-    async def report_commands(self) -> None:
-        """For the editor to complete. It sends one as an ordinary prompt."""
-        if (commands := self._all_commands()) != self._commands:
-            self._commands = commands
-            await self._editor.session_update(self.id, updates.available_commands(commands))
-
-    def report_commands_soon(self) -> None:
-        """After the response that names the session, since an editor drops an update that comes before."""
-
-        async def report() -> None:
-            await asyncio.sleep(0.01)  # The library takes a few turns of the loop to queue the response.
-            with suppress(ConnectionError):
-                await self.report_commands()
-                if await self.agent.mcp_servers(retry=False):  # Their prompts come when they have started.
-                    await self.report_commands()
-
-        self._reporting.add(task := asyncio.create_task(report()))
-        task.add_done_callback(self._reporting.discard)
+    async def replay(self) -> None:
+        async with self._idle():
+            transcript = map(self.agent.redactor.redact_content, self.agent.session.transcript())
+            for update in self._mapper.for_history(transcript):
+                await self._send(update)
 
     def cancel(self) -> None:
         self._is_cancelled = True
         self.agent.cancel()
         for task in self._asides:
             task.cancel()
-
-    async def replay(self) -> None:
-        self._require_idle()
-        history = map(self.agent.redactor.redact_content, self.agent.session.history())
-        for update in self._mapper.for_history(history):
-            await self._editor.session_update(self.id, update)
 
     async def aclose(self) -> None:
         self.cancel()
@@ -140,9 +115,145 @@ class EditorSession:
                 task.cancel()
             await self.agent.aclose()
 
-    def _require_idle(self) -> None:
+    def _idle(self) -> asyncio.Lock:
         if self._busy.locked():
             raise TohError("SESSION_BUSY", "The last prompt is still running.", "Wait for it, or cancel it.")
+        return self._busy
+
+    # Turns
+
+    async def _run(self, blocks: Sequence[ContentBlock]) -> TurnResult | None:
+        parts = await _prompt_parts(blocks, self.agent.cwd, self.agent.options.get("deny") or ())
+        parts += await self.agent.attach_resources(UserMessage(tuple(parts)).text)
+        if self._is_cancelled:
+            return None
+        async with self._sending_events() as emit:
+            for warning in warnings_about(parts):
+                emit(Notice(warning))
+            unsubscribe = self.agent.subscribe(emit)
+            try:
+                result = await self.agent.run(parts)
+            finally:
+                unsubscribe()
+        if result.usage.prompt:
+            await self._report_usage()
+        await self._report_commands()
+        self.report_commands_soon()
+        return result
+
+    async def _review(self, typed: str) -> TurnResult | None:
+        """An editor has no list to tick, so the findings join the conversation for a prompt to name."""
+        from toh_cli.agent.review import review_for
+        from toh_cli.render.review import as_markdown, findings_in
+
+        async with self._sending_events() as emit:
+            result = await self._unless_cancelled(review_for(self.agent, typed, emit))
+        if result and result.ok and result.steps:
+            text = self.agent.redactor.redact(as_markdown(findings_in(result)))
+            note = Note(f"A review of the changes says:\n{text}", "/review")
+            self.agent.session.append(UserMessage((note,)))
+            await self._send(updates.message(f"\n\n{text}\n\n"))
+        return result
+
+    async def _answer_beside_the_turn(self, question: str) -> schema.StopReason:
+        """In one piece, so that it is not mixed with the turn's text."""
+        if (answer := await self._unless_cancelled(self.agent.btw(question))) is None:
+            return "cancelled"
+        await self._send(updates.message(f"\n\n{answer}\n\n"))
+        return "end_turn"
+
+    async def _unless_cancelled(self, work: Coroutine[Any, Any, T]) -> T | None:
+        self._asides.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._asides.discard)
+        await asyncio.wait([task])
+        return None if task.cancelled() else task.result()
+
+    # Updates
+
+    async def _send(self, update: Any) -> None:
+        await self._editor.session_update(self.id, update)
+
+    @asynccontextmanager
+    async def _sending_events(self) -> AsyncIterator[Emit]:
+        """All that is emitted has been sent by the end."""
+        self._outbox = asyncio.Queue()  # Without what an earlier turn could not send.
+        sender = asyncio.create_task(self._empty_outbox())
+        try:
+            yield self._outbox.put_nowait
+            self._outbox.put_nowait(None)
+            await sender
+        finally:
+            sender.cancel()
+
+    async def _empty_outbox(self) -> None:
+        """Until it holds None. If the editor is gone, the turn ends."""
+        outbox, redact = self._outbox, self.agent.redactor.redact_content
+        batch: list[Event | None] = []
+        try:
+            while None not in batch[-1:]:
+                batch = [await outbox.get(), *(outbox.get_nowait() for _ in range(outbox.qsize()))]
+                await self._report_mode()
+                # A notice can quote an MCP server's error.
+                masked = (redact(each) if isinstance(each, Notice) else each for each in batch if each)
+                for update in self._mapper.for_events(masked):
+                    await self._send(update)
+                for _ in batch:
+                    outbox.task_done()
+        except Exception:
+            self.agent.cancel()
+            raise
+
+    async def _report_usage(self) -> None:
+        agent = self.agent
+        amount, meta = agent.session.cost, {"estimate": True} if agent.session.cost_is_estimate else None
+        cost = schema.Cost(amount=amount, currency="USD", field_meta=meta) if amount else None
+        window = agent.route.model.context_window
+        await self._send(schema.UsageUpdate(used=agent.context_tokens(), size=window, cost=cost))
+
+    # Questions
+
+    async def _approve(self, request: ApprovalRequest) -> ApprovalResponse:
+        questions = await self._questions(request.call_id, request.tool)
+        response = await questions.approve(request, self._mapper.folder)
+        if response.mode:
+            await self.set_option("mode", response.mode)
+        if response.allow:
+            await self._send(updates.running(questions.call_id))
+        return response
+
+    async def _answer(self, request: QuestionRequest) -> Answers:
+        return await (await self._questions(request.call_id, "ask_user_question")).answer(request.questions)
+
+    async def _review_plan(self, request: PlanRequest) -> PlanResponse:
+        return await (await self._questions(request.call_id, "exit_plan_mode")).review(request.plan)
+
+    async def _questions(self, call_id: str, tool: str) -> EditorQuestions:
+        from toh_cli.acp.questions import EditorQuestions  # It loads Rich.
+
+        await self._outbox.join()  # The editor has to know of the call first.
+        id = self._mapper.id_for(call_id, tool)
+        return EditorQuestions(self._editor, self.id, id, self._shows_forms, self.cancel)
+
+    # Commands
+
+    def report_commands_soon(self) -> None:
+        """After the response that names the session, since an editor drops an update that comes before."""
+
+        async def report() -> None:
+            await asyncio.sleep(0.01)  # The library takes a few turns of the loop to queue the response.
+            with suppress(ConnectionError):
+                await self._report_commands()
+                if await self.agent.mcp_servers(retry=False):  # Their prompts come when they have started.
+                    await self._report_commands()
+
+        self._reporting.add(task := asyncio.create_task(report()))
+        task.add_done_callback(self._reporting.discard)
+
+    async def _report_commands(self) -> None:
+        """For the editor to complete. It sends one as an ordinary prompt."""
+        if (commands := self._all_commands()) != self._commands:
+            self._commands = commands
+            await self._send(schema.AvailableCommandsUpdate(available_commands=[*map(_available, commands)]))
 
     def _all_commands(self) -> list[CommandInfo]:
         own = self.agent.commands()
@@ -154,102 +265,55 @@ class EditorSession:
         command, rest = built_in_command("\n\n".join(texts) if len(texts) == len(blocks) else "", _BUILT_IN)
         return command if command and command in self._all_commands() else None, rest
 
-    async def _review(self, typed: str) -> schema.StopReason:
-        """An editor has no list to tick, so the findings join the conversation for a prompt to name."""
-        from toh_cli.agent.review import review_for
-        from toh_cli.render.review import as_markdown, findings_in
+    # Pickers
 
-        self._outbox = asyncio.Queue()
-        sending = asyncio.create_task(self._send_updates(self.agent.mode == "plan"))
-        try:
-            result = await self._unless_cancelled(review_for(self.agent, typed, self._outbox.put_nowait))
-        finally:
-            self._outbox.put_nowait(TurnResult())
-            await sending
-        if not result:
-            return "cancelled"
-        if result.ok and result.steps:
-            text = self.agent.redactor.redact(as_markdown(findings_in(result)))
-            note = Note(f"A review of the changes says:\n{text}", "/review")
-            self.agent.session.append(UserMessage((note,)))
-            await self._say(text)
-        return _stop_reason(result)
-
-    async def _answer_beside_the_turn(self, question: str) -> schema.StopReason:
-        """In one piece, so that it is not mixed with the turn's text."""
-        if (answer := await self._unless_cancelled(self.agent.btw(question))) is None:
-            return "cancelled"
-        await self._say(answer)
-        return "end_turn"
-
-    async def _unless_cancelled(self, work: Coroutine[Any, Any, T]) -> T | None:
-        self._asides.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._asides.discard)
-        await asyncio.wait([task])
-        return None if task.cancelled() else task.result()
-
-    async def _say(self, text: str) -> None:
-        content = schema.TextContentBlock(text=f"\n\n{text}\n\n")
-        await self._editor.session_update(self.id, schema.AgentMessageChunk(content=content))
-
-    async def _send_updates(self, is_planning: bool) -> None:
-        """Until the turn's result. If the editor is gone, the turn ends."""
-        try:
-            event: Event | None = None
-            while not isinstance(event, TurnResult):
-                event = await self._outbox.get()
-                if is_planning != (is_planning := self.agent.mode == "plan"):
-                    await self._set_mode(self.id, self.agent.mode)
-                if isinstance(event, Notice):  # It can quote an MCP server's error.
-                    event = self.agent.redactor.redact_content(event)
-                for update in self._mapper.for_event(event):
-                    await self._editor.session_update(self.id, update)
-                self._outbox.task_done()
-        except Exception:
-            self.agent.cancel()
-            raise
-
-    async def _ask(self, request: ApprovalRequest) -> ApprovalResponse:
-        await self._outbox.join()  # The editor has to know of the call first.
-        id = self._mapper.id_for(request.call_id, request.tool)
-        choices = {choice.key: choice for choice in choices_for(request)}
-        offered = {id: (kind, choices[key]) for id, (key, kind) in _OPTIONS.items() if key in choices}
-        options = [
-            schema.PermissionOption(option_id=id, kind=kind, name=choice.label)
-            for id, (kind, choice) in offered.items()
+    def pickers(self) -> dict[str, Any]:
+        """The modes, in the protocol's older form, and the config options."""
+        modes = [
+            schema.SessionMode(id=id, name=name, description=text) for id, (name, text) in _MODES.items()
         ]
-        call = updates.awaiting_approval(id, request, self._mapper.folder)
-        with asking("a request for approval", suggest("Choose another mode, or add an {} rule.", "--allow")):
-            outcome = (await self._editor.request_permission(self.id, call, options)).outcome
-        if isinstance(outcome, schema.DeniedOutcome):  # The protocol's name for a cancelled prompt.
-            self._is_cancelled = True
-            return ApprovalResponse(False, cancel=True)
-        response = offered[outcome.option_id][1].response if outcome.option_id in offered else None
-        if not (response and response.allow):
-            return ApprovalResponse(False)
-        if response.mode:
-            await self._set_mode(self.id, response.mode)
-        await self._editor.session_update(self.id, updates.running(id))
-        return response
+        state = schema.SessionModeState(current_mode_id=self.agent.mode, available_modes=modes)
+        return {"modes": state, "config_options": [*self.options()]}
 
-    async def _answer(self, request: QuestionRequest) -> Answers:
-        return await (await self._questions(request.call_id, "ask_user_question")).answer(request.questions)
-
-    async def _review_plan(self, request: PlanRequest) -> PlanResponse:
-        return await (await self._questions(request.call_id, "exit_plan_mode")).review(request.plan)
-
-    async def _questions(self, call_id: str, tool: str) -> EditorQuestions:
-        await self._outbox.join()  # The editor has to know of the call first.
-        id = self._mapper.id_for(call_id, tool)
-        return EditorQuestions(self._editor, self.id, id, self._shows_forms, self.cancel)
-
-    async def _report_usage(self) -> None:
+    def options(self) -> Iterator[ConfigOption]:
         agent = self.agent
-        amount, meta = agent.session.cost, {"estimate": True} if agent.session.cost_is_estimate else None
-        cost = schema.Cost(amount=amount, currency="USD", field_meta=meta) if amount else None
-        window = agent.route.model.context_window
-        update = schema.UsageUpdate(used=agent.context_tokens(), size=window, cost=cost)
-        await self._editor.session_update(self.id, update)
+        yield _select("mode", "mode", agent.mode, {str(id): name for id, (name, _) in _MODES.items()})
+        with suppress(TohError):  # Until a model is set up, the first prompt says how to do that.
+            selection = agent.selection
+            names = (*(model.reference for model in list_models(agent.settings)), selection.reference)
+            yield _select("model", "model", selection.reference, {name: name for name in names})
+            if levels := agent.route.model.thinking_levels:
+                level = agent.thinking if selection.thinking and agent.thinking in levels else _DEFAULT_LEVEL
+                names = (_DEFAULT_LEVEL, *levels)
+                yield _select("thinking", "thought_level", level, {name: name.capitalize() for name in names})
+
+    async def set_option(self, option: str, value: str) -> None:
+        mode = next((mode for mode in _MODES if mode == value), None)
+        level = next((level for level in THINKING_LEVELS if level == value), None)
+        if option == "mode" and mode:
+            self.agent.mode = mode
+            await self._report_mode()
+        elif option == "model":
+            self.agent.set_model(value)
+        elif option == "thinking" and (level or value == _DEFAULT_LEVEL):
+            self.agent.set_thinking(level)
+        else:
+            raise TohError("USAGE", f"There is no {option} {value!r}.", "Choose one that the session lists.")
+
+    async def _report_mode(self) -> None:
+        """In both forms, since an editor may follow either."""
+        if self._mode != self.agent.mode:
+            self._mode = self.agent.mode
+            await self._send(schema.CurrentModeUpdate(current_mode_id=self._mode))
+            await self._send(schema.ConfigOptionUpdate(config_options=[*self.options()]))
+
+
+def request_error(failure: Failure) -> RequestError:
+    """An editor may show the message alone, so that holds the hint too."""
+    code = _BY_EXIT_STATUS.get(failure.exit_status, _INTERNAL_ERROR)
+    if failure.reason == "QUOTA":
+        code = _QUOTA_EXCEEDED
+    return RequestError(code, f"{failure.message}\n{failure.hint}", msgspec.to_builtins(failure))
 
 
 def _stop_reason(turn: TurnResult) -> schema.StopReason:
@@ -261,3 +325,73 @@ def _stop_reason(turn: TurnResult) -> schema.StopReason:
     if turn.error.reason in _STOP_REASONS:
         return _STOP_REASONS[turn.error.reason]
     raise request_error(turn.error)
+
+
+def _available(command: CommandInfo) -> schema.AvailableCommand:
+    hint = schema.UnstructuredCommandInput(hint=command.argument_hint or "arguments")
+    return schema.AvailableCommand(
+        name=command.name, description=command.description, input=schema.AvailableCommandInput(hint)
+    )
+
+
+def _select(id: str, category: str, current: str, names: dict[str, str]) -> ConfigOption:
+    options = [schema.SessionConfigSelectOption(value=value, name=name) for value, name in names.items()]
+    return schema.SessionConfigOptionSelect(
+        id=id, name=id.capitalize(), category=category, current_value=current, options=options
+    )
+
+
+async def _prompt_parts(blocks: Sequence[ContentBlock], root: Path, deny: Sequence[str]) -> list[UserPart]:
+    parts = [_denied(block, root, deny) or await _part(block, root) for block in blocks]
+    if parts := [part for part in parts if not isinstance(part, Text) or part.text.strip()]:
+        mentioned = await attach_files(UserMessage(tuple(parts)).text, root, deny=deny)
+        return [*parts, *(part for part in mentioned if part not in parts)]
+    raise TohError("USAGE", "The prompt is empty.", "Type a message.")
+
+
+def _denied(block: ContentBlock, root: Path, deny: Sequence[str]) -> Note | None:
+    """An editor sends a mentioned file as a link or with its content."""
+    source = block.resource if isinstance(block, schema.EmbeddedResourceContentBlock) else block
+    uri = getattr(source, "uri", None) or ""
+    path = _local_path(uri)
+    return note_if_denied(path, _name(uri, root), root, deny) if path else None
+
+
+async def _part(block: ContentBlock, root: Path) -> UserPart:
+    match block:
+        case schema.TextContentBlock(text=text):
+            return Text(text)
+        case schema.ImageContentBlock(data=data, uri=uri):
+            return await store_image(_decoded(data), _name(uri, root) if uri else "image")
+        case schema.EmbeddedResourceContentBlock(resource=resource):
+            is_text = isinstance(resource, schema.TextResourceContents)
+            content = resource.text.encode(errors="replace") if is_text else _decoded(resource.blob)
+            return await attach_bytes(content, _name(resource.uri, root))
+        case schema.ResourceContentBlock(uri=uri):
+            name = _name(uri, root)
+            if (path := _local_path(uri)) and path.is_file():
+                with suppress(TohError):  # The model can still search a large file, or run a tool on it.
+                    return await attach_file(path, name)
+            return Note(f"The user points to {name}.", name)
+        case _:
+            raise TohError("UNSUPPORTED_CONTENT", "toh cannot take audio.", "Send text or an image.")
+
+
+def _local_path(uri: str) -> Path | None:
+    return Path(unquote(urlsplit(uri).path)) if uri.startswith("file:") else None
+
+
+def _name(uri: str, root: Path) -> str:
+    """A file's path, with the fragment by which an editor names the selected lines."""
+    if path := _local_path(uri):
+        fragment = urlsplit(uri).fragment
+        uri = relative_if_inside(path, root) + (f"#{fragment}" if fragment else "")
+    return one_line(uri, 2000)
+
+
+def _decoded(data: str) -> bytes:
+    try:
+        return base64.b64decode(data)
+    except ValueError as error:
+        message = "An attachment is not valid base64."
+        raise TohError("UNSUPPORTED_CONTENT", message, "Attach it again.") from error

@@ -4,33 +4,39 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from acp import schema
 from msgspec import Struct
 
 from toh_cli.core import events
-from toh_cli.core.commands import CommandInfo
 from toh_cli.core.events import ApprovalRequest
 from toh_cli.core.messages import (
     FileChange,
     Image,
     Message,
     Note,
+    Reasoning,
     Search,
     Text,
     ToolCall,
     ToolResult,
-    UserMessage,
+    UserPart,
 )
 from toh_cli.core.text import exact_start, one_line, visible
-from toh_cli.render.calls import SearchBlock, ToolCallBlock
-from toh_cli.render.export.conversation import Reply, caption, data_url, sections
-from toh_cli.render.export.markdown import fenced
-from toh_cli.render.formatting import describe_call, describe_check, describe_outcome, tool_for
-from toh_cli.render.markdown import AnswerBlock
-from toh_cli.render.notices import Thought
-from toh_cli.render.rows import Block
+from toh_cli.render.formatting import (
+    caption,
+    data_url,
+    describe_call,
+    describe_check,
+    describe_outcome,
+    fenced,
+    tool_for,
+)
+from toh_cli.render.history import Call, sections
+from toh_cli.sessions.session import Summary
 
 ToolCallContent = (
     schema.ContentToolCallContent
@@ -51,17 +57,7 @@ _MAX_LIVE_OUTPUT_LENGTH = 4000  # Each update replaces the last, so only the end
 _STARTING_OVER = "\n\n*That reply failed; starting over.*\n\n"
 
 
-def available_commands(commands: Iterable[CommandInfo]) -> schema.AvailableCommandsUpdate:
-    listed = []
-    for each in commands:
-        hint = schema.AvailableCommandInput(
-            schema.UnstructuredCommandInput(hint=each.argument_hint or "arguments")
-        )
-        listed.append(schema.AvailableCommand(name=each.name, description=each.description, input=hint))
-    return schema.AvailableCommandsUpdate(available_commands=listed)
-
-
-def started(id: str, call: ToolCall, folder: Path) -> schema.ToolCallStart:
+def _started(id: str, call: ToolCall, folder: Path) -> schema.ToolCallStart:
     arguments, kind = call.parsed_arguments(), tool_for(call.name).kind
     path, line = (arguments or {}).get("path"), (arguments or {}).get("offset")
     locations = None
@@ -84,19 +80,18 @@ def running(id: str, output: str = "") -> schema.ToolCallProgress:
     return schema.ToolCallProgress(tool_call_id=id, status="in_progress", content=content)
 
 
-def finished(id: str, result: ToolResult, folder: Path) -> schema.ToolCallProgress:
+def _finished(id: str, result: ToolResult, folder: Path) -> schema.ToolCallProgress:
     outcome = f"({describe_outcome(result)})" if result.exit_code or result.state else ""
     text = f"{result.shown}\n{outcome}".strip("\n")
     is_markdown = result.status == "ok" and tool_for(result.name).result_view == "markdown"
     return schema.ToolCallProgress(
         tool_call_id=id,
         status="completed" if result.status == "ok" else "failed",
-        content=[diff for change in result.changes for diff in _diffs(change, folder)]
-        or [schema.ContentToolCallContent(content=_text(text)) if is_markdown else _verbatim(text)],
+        content=[*_diffs(result.changes, folder)] or [markdown(text) if is_markdown else _verbatim(text)],
     )
 
 
-def searched(id: str, search: Search) -> schema.ToolCallStart:
+def _searched(id: str, search: Search) -> schema.ToolCallStart:
     sources = "\n".join(f"{source.url} {source.title}" for source in search.sources)
     return schema.ToolCallStart(
         tool_call_id=id,
@@ -115,24 +110,38 @@ def awaiting_approval(id: str, approval: ApprovalRequest, folder: Path) -> schem
         title=f"{approval.tool} {exact_start(subject, 160)}{why}",
         kind=tool_for(approval.tool).kind,
         status="pending",
-        content=[diff for change in approval.changes for diff in _diffs(change, folder)]
-        or [_verbatim(subject)],
+        content=[*_diffs(approval.changes, folder)] or [_verbatim(subject)],
     )
 
 
+def markdown(text: str) -> ToolCallContent:
+    return schema.ContentToolCallContent(content=_text(text))
+
+
+def message(text: str) -> schema.AgentMessageChunk:
+    return schema.AgentMessageChunk(content=_text(text))
+
+
+def _thought(text: str) -> schema.AgentThoughtChunk:
+    return schema.AgentThoughtChunk(content=_text(text))
+
+
+def _summary(text: str) -> SessionUpdate:
+    """As reasoning, which every editor can fold away."""
+    return _thought(f"\n\n**Compacted to this summary**\n\n{text}\n\n")
+
+
 def _verbatim(text: str) -> ToolCallContent:
-    """Editors read a call's text as Markdown."""
-    return schema.ContentToolCallContent(content=schema.TextContentBlock(text=fenced(text)))
+    return markdown(fenced(text))
 
 
-def _diffs(change: FileChange, folder: Path) -> Iterator[ToolCallContent]:
+def _diffs(changes: Iterable[FileChange], folder: Path) -> Iterator[ToolCallContent]:
     """The protocol takes the text before and after, which a change holds for each of its hunks."""
-    was_empty = change.diff.startswith("@@ -0,0 ")
-    for hunk in re.split(r"(?m)^@@.*\n", change.diff)[1:] or [""]:
-        old_text = None if was_empty else _side(hunk, "-")
-        yield schema.FileEditToolCallContent(
-            path=str(folder / change.path), old_text=old_text, new_text=_side(hunk, "+")
-        )
+    for change in changes:
+        path, was_empty = str(folder / change.path), change.diff.startswith("@@ -0,0 ")
+        for hunk in re.split(r"(?m)^@@.*\n", change.diff)[1:] or [""]:
+            old_text = None if was_empty else _side(hunk, "-")
+            yield schema.FileEditToolCallContent(path=path, old_text=old_text, new_text=_side(hunk, "+"))
 
 
 def _side(hunk: str, sign: str) -> str:
@@ -157,7 +166,43 @@ class UpdateMapper:
         self._step_has_text = False
         self._break = ""  # Sets a step's text apart from the last one's, when no call stands between.
 
-    def for_event(self, event: events.Event) -> Iterator[SessionUpdate]:
+    def for_events(self, batch: Iterable[events.Event]) -> Iterator[SessionUpdate]:
+        """Neighbouring deltas go as one update, which costs both sides far more than a delta does."""
+        for kind, group in groupby(batch, type):
+            if kind is events.TextDelta:
+                yield message(self._break + _joined(group))
+                self._step_has_text, self._break = True, ""
+            elif kind is events.ReasoningDelta:
+                yield _thought(_joined(group))
+            else:
+                for event in group:
+                    yield from self._for_event(event)
+
+    def for_history(self, messages: Iterable[Message | Summary]) -> Iterator[SessionUpdate]:
+        for section in sections(messages):
+            for part in section.parts:
+                match section.kind, part:
+                    case _, Call(call, result):
+                        yield _started(id := self._unique(call.id), call, self.folder)
+                        failed = schema.ToolCallProgress(tool_call_id=id, status="failed")
+                        yield _finished(id, result, self.folder) if result else failed
+                    case "prompt", Text() | Note() | Image():
+                        yield schema.UserMessageChunk(content=_prompt_block(part))
+                    case "summary", Text(text):
+                        yield _summary(text)
+                    case _, Text(text):
+                        yield message(text)
+                    case _, Reasoning(text):
+                        yield _thought(text)
+                    case _, Search():
+                        yield _searched(self._unique("search"), part)
+
+    def id_for(self, call_id: str, tool: str) -> str:
+        """A question does not say which subagent asks. If that is unclear, it stands as a call of its own."""
+        matches = [call.id for (_, id), call in self._open.items() if (id, call.tool) == (call_id, tool)]
+        return matches[0] if len(matches) == 1 else self._unique(call_id)
+
+    def _for_event(self, event: events.Event) -> Iterator[SessionUpdate]:
         match event:
             case events.StepStarted(n):
                 self._break = "\n\n" if n > 1 and self._step_has_text else ""
@@ -165,20 +210,16 @@ class UpdateMapper:
             case events.ToolCallStarted():
                 self._step_has_text = False
                 yield from self._for_call_event(event)
-            case events.TextDelta(delta):
-                yield schema.AgentMessageChunk(content=_text(self._break + delta))
-                self._step_has_text, self._break = True, ""
-            case events.ReasoningDelta(delta):
-                yield schema.AgentThoughtChunk(content=_text(delta))
             case events.Retrying():
                 yield self._notice(event.message)
                 if self._step_has_text:  # The protocol cannot take text back.
-                    yield schema.AgentMessageChunk(content=_text(_STARTING_OVER))
+                    yield message(_STARTING_OVER)
                     self._step_has_text = False
-            case events.CompactionFinished(before, after):
+            case events.CompactionFinished(before, after, summary):
                 yield self._notice(f"Compacted the conversation from {before:,} to {after:,} tokens.")
-            case events.Notice(message=message):
-                yield self._notice(message)
+                yield _summary(summary)
+            case events.Notice():
+                yield self._notice(event.message)
             case events.AttemptUpdated(attempt) if attempt.has_ended:
                 yield self._notice(f"Attempt {attempt.n} {attempt.status}. {attempt.error}".strip())
             case events.TurnResult(check=check) if check:
@@ -188,67 +229,39 @@ class UpdateMapper:
             case _:
                 yield from self._for_call_event(event)
 
-    def for_history(self, messages: Iterable[Message]) -> Iterator[SessionUpdate]:
-        for section in sections(messages):
-            if isinstance(section, UserMessage):
-                yield from (schema.UserMessageChunk(content=block) for block in _prompt_blocks(section))
-            elif isinstance(section, Reply):
-                for block in section.blocks:
-                    yield from self._for_block(block)
-
-    def id_for(self, call_id: str, tool: str) -> str:
-        """A question does not say which subagent asks. If that is unclear, it stands as a call of its own."""
-        matches = [call.id for (_, id), call in self._open.items() if (id, call.tool) == (call_id, tool)]
-        return matches[0] if len(matches) == 1 else self._unique(call_id)
-
     def _for_call_event(self, event: events.Event, task: str = "") -> Iterator[SessionUpdate]:
         match event:
             case events.ToolCallStarted(call):
                 self._open[task, call.id] = opened = _OpenCall(self._unique(call.id), call.name)
-                yield started(opened.id, call, self.folder)
+                yield _started(opened.id, call, self.folder)
             case events.ToolCallProgress(id, text) if open_call := self._open.get((task, id)):
                 open_call.output = (open_call.output + text)[-_MAX_LIVE_OUTPUT_LENGTH:]
                 yield running(open_call.id, open_call.output)
             case events.ToolCallFinished(result) if ended := self._open.pop((task, result.call_id), None):
-                yield finished(ended.id, result, self.folder)
+                yield _finished(ended.id, result, self.folder)
             case events.WebSearched(search):
-                yield searched(self._unique("search"), search)
-
-    def _for_block(self, block: Block) -> Iterator[SessionUpdate]:
-        match block:
-            case AnswerBlock(text):
-                yield schema.AgentMessageChunk(content=_text(text))
-            case Thought(text):
-                yield schema.AgentThoughtChunk(content=_text(text))
-            case SearchBlock(search):
-                yield searched(self._unique("search"), search)
-            case ToolCallBlock(call, result):
-                yield started(id := self._unique(call.id), call, self.folder)
-                # A toh that was killed leaves a call without a result.
-                failed = schema.ToolCallProgress(tool_call_id=id, status="failed")
-                yield finished(id, result, self.folder) if result else failed
+                yield _searched(self._unique("search"), search)
 
     def _unique(self, id: str) -> str:
         self._uses[id] += 1
         return id if self._uses[id] == 1 else f"{id}#{self._uses[id]}"
 
-    def _notice(self, message: str) -> SessionUpdate:
+    def _notice(self, text: str) -> SessionUpdate:
         if self._shows_notices:
-            return schema.SessionUpdateNotice(severity="info", title=message)
-        return schema.AgentThoughtChunk(content=_text(f"\n\ntoh: {message}\n\n"))
+            return schema.SessionUpdateNotice(severity="info", title=text)
+        return _thought(f"\n\ntoh: {text}\n\n")
 
 
-def _prompt_blocks(message: UserMessage) -> Iterator[schema.TextContentBlock | schema.ImageContentBlock]:
-    for part in message.content:
-        match part:
-            case Text(text):
-                yield _text(text)
-            case Note(label=label) if label:
-                yield _text(f" [{label}] ")
-            case Image() if url := data_url(part):
-                yield schema.ImageContentBlock(data=url.partition(",")[2], mime_type=part.media_type)
-            case Image():
-                yield _text(f" [{caption(part)}] ")
+def _joined(deltas: Iterable[Any]) -> str:
+    return "".join([event.delta for event in deltas])
+
+
+def _prompt_block(part: UserPart) -> schema.TextContentBlock | schema.ImageContentBlock:
+    if not isinstance(part, Image):
+        return _text(f" [{part.label}] " if isinstance(part, Note) else part.text)
+    if url := data_url(part):
+        return schema.ImageContentBlock(data=url.partition(",")[2], mime_type=part.media_type)
+    return _text(f" [{caption(part)}] ")
 
 
 def _text(text: str) -> schema.TextContentBlock:

@@ -12,9 +12,9 @@ from rich.segment import Segment, Segments
 from toh_cli.cli.output import console
 from toh_cli.core.events import Event, TurnResult
 from toh_cli.core.messages import Message
-from toh_cli.render.feed import Feed, FrameThrottle, blocks_of
+from toh_cli.render.feed import Feed, FrameThrottle, step_blocks
 from toh_cli.render.formatting import format_seconds
-from toh_cli.render.history import steps_of
+from toh_cli.render.history import is_shown, steps_of
 from toh_cli.render.rows import ACCENT, MUTED, Row, Spans, rows_of, segments_of
 from toh_cli.sessions.session import Summary
 
@@ -106,7 +106,8 @@ class TerminalView:
 def print_messages(messages: Iterable[Message | Summary]) -> None:
     """Print a stored conversation, with nothing folded."""
     out = console()
-    for index, block in enumerate(block for step in steps_of(messages) for block in blocks_of(step, "")):
+    steps = steps_of(filter(is_shown, messages))
+    for index, block in enumerate(block for step in steps for block in step_blocks(step, "")):
         rows = rows_of([block], out.width, at_top=not index, expanded=True)
         lines = _unwrapped(rows, lambda row: row.band == "code" or not out.is_terminal)
         out.print(Segments(segments_of(lines)), crop=False)

@@ -1,17 +1,16 @@
-"""Turns a turn's events into blocks, for a front end to collect once a frame."""
+"""Turns events into blocks, for a front end to collect once a frame, and stored messages likewise."""
 
 import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from toh_cli.core import events
 from toh_cli.core.messages import (
-    AssistantMessage,
+    Image,
     Message,
     Reasoning,
     Search,
@@ -22,6 +21,7 @@ from toh_cli.core.messages import (
 )
 from toh_cli.render.calls import SearchBlock, ToolCallBlock, adjust_gap
 from toh_cli.render.formatting import describe_call, format_seconds, format_tokens
+from toh_cli.render.history import Call, Interruption, Step, is_shown, parts_of, steps_of
 from toh_cli.render.markdown import AnswerBlock, MarkdownStream, parse_markdown
 from toh_cli.render.markdown.blocks import link_definitions
 from toh_cli.render.notices import (
@@ -39,7 +39,6 @@ from toh_cli.render.notices import (
 )
 from toh_cli.render.rows import INDENT, Block
 from toh_cli.sessions.session import Summary
-from toh_cli.tools.aliases import forwarded
 
 # Seconds between frames, by the events a second that they start at. More frames do not improve a blur.
 _FRAME_SECONDS = {1000: 1 / 5, 400: 1 / 10, 0: 1 / 20}
@@ -310,60 +309,32 @@ class Feed:
             self.add(TurnSummary(turn.changes, *stats, turn.check, turn.cost_is_estimate))
 
 
-def blocks_of(messages: Sequence[Message | Summary], indent: str = INDENT) -> list[Block]:
+def blocks_of(messages: Iterable[Message | Summary], indent: str = INDENT) -> list[Block]:
+    """Those of a stored conversation. Nothing is parsed until it is drawn."""
     blocks: list[Block] = []
-    for index, message in enumerate(messages):
-        if isinstance(message, UserMessage):
-            blocks += user_blocks(message)
-        elif isinstance(message, Summary):
-            blocks.append(SummaryBlock(message.shown))
-        elif isinstance(message, AssistantMessage):
-            for block in _reply_blocks(message, _results_after(messages, index), indent):
-                blocks.append(adjust_gap(block, blocks[-1] if blocks else None))
+    for step in steps_of(filter(is_shown, messages)):
+        for block in step_blocks(step, indent):
+            blocks.append(adjust_gap(block, blocks[-1] if blocks else None))
     return blocks
 
 
-def _results_after(messages: Sequence[Message | Summary], index: int) -> dict[str, ToolResult]:
-    """The results of one reply's calls. Another reply may use the same call ids."""
-    later = (messages[position] for position in range(index + 1, len(messages)))
-    until_next_reply = takewhile(lambda message: not isinstance(message, AssistantMessage), later)
-    return {message.call_id: message for message in until_next_reply if isinstance(message, ToolResult)}
-
-
-def _reply_blocks(reply: AssistantMessage, results: dict[str, ToolResult], indent: str) -> Iterator[Block]:
-    for part in _joined(reply):
-        match part:
-            case Text(text=text) if text.strip():
-                yield AnswerBlock(text, indent)
-            case Reasoning(text=text) if text.strip():
-                yield Thought(text, part.seconds)
-            case Search():
-                yield SearchBlock(part)
-            case ToolCall():
-                result = results.get(part.id)
-                yield ToolCallBlock(_as_it_ran(forwarded(part), result), result, interrupted=result is None)
-                yield from (ImageBlock(image, gap=False) for image in (result.images if result else ()))
-    if reply.stop == "aborted":
-        yield NoticeBlock("Interrupted", "⊘")
-
-
-def _as_it_ran(call: ToolCall, result: ToolResult | None) -> ToolCall:
-    """The log keeps the model's own spelling. The result tells an alias from the user's tool of that name."""
-    from toh_cli.tools.registry import respell_builtin  # A chat with no calls opens without the tools.
-
-    respelled = respell_builtin(call)
-    return call if result and result.name != respelled.name else respelled
-
-
-def _joined(reply: AssistantMessage) -> list[object]:
-    """The reply's parts, with neighbouring texts as one: a provider may split a sentence at a citation."""
-    parts: list[object] = []
-    for part in reply.content:
-        last = parts[-1] if parts else None
-        if isinstance(part, Text) and isinstance(last, Text):
-            parts[-1] = Text(last.text + part.text)
-        elif isinstance(part, Reasoning) and isinstance(last, Reasoning):
-            parts[-1] = replace(last, text=f"{last.text}\n\n{part.text}", seconds=last.seconds + part.seconds)
-        else:
-            parts.append(part)
-    return parts
+def step_blocks(step: Step, indent: str) -> Iterator[Block]:
+    if isinstance(step.message, UserMessage):
+        yield from user_blocks(step.message)
+    elif isinstance(step.message, Summary):
+        yield SummaryBlock(step.message.shown)
+    else:
+        for part in parts_of(step):
+            match part:
+                case Text(text):
+                    yield AnswerBlock(text, indent)
+                case Reasoning(text):
+                    yield Thought(text, part.seconds)
+                case Search():
+                    yield SearchBlock(part)
+                case Call(call, result):
+                    yield ToolCallBlock(call, result, interrupted=result is None)
+                case Image():
+                    yield ImageBlock(part, gap=False)
+                case Interruption():
+                    yield NoticeBlock("Interrupted", "⊘")

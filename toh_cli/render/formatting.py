@@ -1,4 +1,4 @@
-"""How counts, money, time and tool calls are written. Piped runs use it, so it does not import Rich."""
+"""How counts, money, time, calls and images are written. Piped runs use it, so it does not import Rich."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from toh_cli.core.messages import Json, ToolCall, ToolResult, Usage
-from toh_cli.core.text import exact_start, one_line, visible
+from toh_cli.core.messages import Image, Json, ToolCall, ToolResult, Usage
+from toh_cli.core.text import exact_start, one_line, printable, visible
 
 if TYPE_CHECKING:
     from toh_cli.core.events import CheckResult
     from toh_cli.tools.tool import Tool
 
-_STRING_FIELD = re.compile(r'"(\w+)"\s*:\s*"((?:[^"\\]|\\u[0-9a-fA-F]{4}|\\[^u])*)')
+_STRING_FIELD = r'"(\w+)"\s*:\s*"((?:[^"\\]|\\u[0-9a-fA-F]{4}|\\[^u])*)'
 
 
 def format_tokens(count: int) -> str:
@@ -51,6 +51,11 @@ def format_share(share: float) -> str:
 def format_input(usage: Usage) -> str:
     """`12.3k in (98% cached)`."""
     return f"{format_tokens(usage.prompt)} in ({format_share(usage.cache_hit_rate)} cached)"
+
+
+def format_totals(usage: Usage, cost: float | None, is_estimate: bool) -> str:
+    price = [] if cost is None else [format_cost(cost, is_estimate)]
+    return " · ".join([format_input(usage), f"{format_tokens(usage.output)} out", *price])
 
 
 def format_bytes(size: int) -> str:
@@ -109,7 +114,7 @@ def tool_for(name: str) -> type[Tool[Any]]:
 
 def _strings_so_far(arguments: str) -> Json:
     found: Json = {}
-    for name, quoted in _STRING_FIELD.findall(arguments[:2000]):
+    for name, quoted in re.findall(_STRING_FIELD, arguments[:2000]):
         try:
             found[name] = msgspec.json.decode(f'"{quoted}"')
         except ValueError:  # Half of a surrogate pair, or a raw newline.
@@ -117,6 +122,28 @@ def _strings_so_far(arguments: str) -> Json:
     return found
 
 
-def format_totals(usage: Usage, cost: float | None, is_estimate: bool) -> str:
-    price = [] if cost is None else [format_cost(cost, is_estimate)]
-    return " · ".join([format_input(usage), f"{format_tokens(usage.output)} out", *price])
+def caption(image: Image) -> str:
+    return f"{one_line(image.name, 200) or 'image'} ({image.width}×{image.height})"
+
+
+def data_url(image: Image) -> str | None:
+    """None if it is no longer stored."""
+    import base64
+
+    from toh_cli.images.store import ImageLost, load_image
+
+    try:
+        return f"data:{image.media_type};base64,{base64.b64encode(load_image(image)).decode()}"
+    except ImageLost:
+        return None
+
+
+def fenced(text: str, language: str = "text") -> str:
+    """As a Markdown code block, which nothing in it can close."""
+    text = printable(text).strip("\n")
+    fence = backticks_around(text, at_least=3)
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def backticks_around(text: str, at_least: int) -> str:
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("``*", text))])

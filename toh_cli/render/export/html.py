@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib.resources import files
 from typing import Any
@@ -15,15 +15,10 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
-from toh_cli.core.messages import Image, Note, Search, Text, ToolCall, ToolResult, UserMessage
+from toh_cli.core.messages import Image, Note, Reasoning, Search, Text, ToolCall, ToolResult
 from toh_cli.core.text import one_line, plural, printable
-from toh_cli.render.calls import SearchBlock, ToolCallBlock
-from toh_cli.render.export.conversation import Conversation, Reply, caption, data_url, sections
-from toh_cli.render.formatting import describe_outcome, exact_subject, format_seconds
-from toh_cli.render.markdown import AnswerBlock
-from toh_cli.render.notices import ImageBlock, NoticeBlock, Thought
-from toh_cli.render.rows import Block
-from toh_cli.sessions.session import Summary
+from toh_cli.render.formatting import caption, data_url, describe_outcome, exact_subject, format_seconds
+from toh_cli.render.history import Call, Interruption, Part, Section
 
 _MAX_HIGHLIGHT_LENGTH = 50_000  # Some lexers are slow on large odd input.
 _SUBJECT_WIDTH = 80
@@ -48,7 +43,7 @@ _PAGE_START = """\
 """
 
 
-def is_web_link(url: str) -> bool:
+def _is_web_link(url: str) -> bool:
     return url.lower().startswith(("http://", "https://", "mailto:"))
 
 
@@ -57,7 +52,7 @@ class _Renderer(RendererHTML):
 
     def link_open(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
         url = str(tokens[idx].attrs["href"])
-        return f'<a {"href" if is_web_link(url) else "title"}="{escape(url)}">'
+        return f'<a {"href" if _is_web_link(url) else "title"}="{escape(url)}">'
 
     def image(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
         return escape(f"[image: {tokens[idx].content}] ({tokens[idx].attrs['src']})")
@@ -82,66 +77,44 @@ def _highlighted(code: str, language: str, _: str) -> str:
 _parser = MarkdownIt("js-default", {"highlight": _highlighted}, renderer_cls=_Renderer)
 
 
-def prose(text: str) -> str:
-    return str(_parser.render(printable(text)))
-
-
-def render(conversation: Conversation) -> Iterator[str]:
+def render(title: str, details: str, sections: Iterable[Section]) -> Iterator[str]:
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     sources = f"default-src 'none'; img-src data:; style-src 'sha256-{digest}'"
-    yield _PAGE_START.format(
-        policy=f"{sources}; base-uri 'none'; form-action 'none'",
-        title=_text(conversation.title),
-        style=style,
-        details=_text(" · ".join(conversation.details())),
-    )
-    for section in sections(conversation.messages):
-        yield from (f"{part}\n" for part in _section(section))
+    policy = f"{sources}; base-uri 'none'; form-action 'none'"
+    yield _PAGE_START.format(policy=policy, title=_text(title), style=style, details=_text(details))
+    for kind, title, parts in sections:
+        body = (_part(part, is_typed=kind == "prompt") + "\n" for part in parts)
+        if kind == "summary":
+            yield _folded(title, "".join(body), "thought") + "\n"
+        else:
+            yield f'<section class="{kind}">\n<h2 class="speaker">{_text(title)}</h2>\n'
+            yield from body
+            yield "</section>\n"
     yield "</main>\n</body>\n</html>\n"
 
 
-def _section(section: UserMessage | Summary | Reply) -> Iterator[str]:
-    if isinstance(section, Summary):
-        summary = f'<div class="prose">{prose(section.shown)}</div>'
-        yield _folded("Compacted to this summary", summary, "thought")
-        return
-    kind, speaker = ("reply", section.model) if isinstance(section, Reply) else ("prompt", "You")
-    yield f'<section class="{kind}">\n<h2 class="speaker">{_text(speaker)}</h2>'
-    yield from map(_block, section.blocks) if isinstance(section, Reply) else _prompt(section)
-    yield "</section>"
+def _part(part: Part, is_typed: bool) -> str:
+    match part:
+        case Text(text):
+            return f'<p class="typed" dir="auto">{_text(text)}</p>' if is_typed else _prose(text)
+        case Reasoning(text, seconds=seconds):
+            summary = f"Thought for {format_seconds(seconds)}" if seconds >= 1 else "Reasoning"
+            return _folded(summary, _prose(text), "thought")
+        case Call(call, result):
+            return _call(call, result)
+        case Search():
+            return _search(part)
+        case Image():
+            return _figure(part)
+        case Note(text, label):
+            return _folded(_summary("attached", label), _preformatted(text))
+        case Interruption():
+            return '<p class="notice">Interrupted</p>'
 
 
-def _prompt(message: UserMessage) -> Iterator[str]:
-    for part in message.content:
-        match part:
-            case Text(text):
-                yield f'<p class="typed" dir="auto">{_text(text)}</p>'
-            case Image():
-                yield _figure(part)
-            case Note(command=(call, result)):
-                yield _call(call, result)
-            case Note(text, label) if label:
-                yield _folded(_summary("attached", label), _preformatted(text))
-
-
-def _block(block: Block) -> str:
-    match block:
-        case AnswerBlock():
-            return f'<div class="prose" dir="auto">{prose(block.content)}</div>'
-        case Thought():
-            summary = f"Thought for {format_seconds(block.seconds)}" if block.seconds >= 1 else "Reasoning"
-            return _folded(summary, f'<div class="prose">{prose(block.content)}</div>', "thought")
-        case ToolCallBlock():
-            return _call(block.call, block.result)
-        case SearchBlock():
-            return _search(block.search)
-        case ImageBlock():
-            return _figure(block.image)
-        case NoticeBlock():
-            return f'<p class="notice">{_text(block.content)}</p>'
-        case _:
-            return ""
+def _prose(text: str) -> str:
+    return f'<div class="prose" dir="auto">{_parser.render(printable(text))}</div>'
 
 
 def _call(call: ToolCall, result: ToolResult | None) -> str:
@@ -162,7 +135,7 @@ def _call(call: ToolCall, result: ToolResult | None) -> str:
 def _search(search: Search) -> str:
     items = []
     for source in search.sources:
-        link = f' href="{_text(source.url)}"' if is_web_link(source.url) else ""
+        link = f' href="{_text(source.url)}"' if _is_web_link(source.url) else ""
         items.append(f"<li><a{link}>{_text(source.title or source.url)}</a></li>")
     summary = _summary("search", "; ".join(search.queries))
     return _folded(f"{summary}<span>{plural(len(items), 'source')}</span>", f"<ul>{''.join(items)}</ul>")

@@ -1,22 +1,16 @@
 """The Markdown export. It holds no HTML, and no message can reach into the next."""
 
 import re
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-from toh_cli.core.messages import Image, Note, Text, ToolCall, ToolResult, UserMessage
+from toh_cli.core.messages import Image, Note, Reasoning, Search, Text, ToolCall, ToolResult
 from toh_cli.core.text import printable
-from toh_cli.render.calls import SearchBlock, ToolCallBlock
-from toh_cli.render.export.conversation import Conversation, Reply, caption, sections
-from toh_cli.render.formatting import describe_outcome, exact_subject
-from toh_cli.render.markdown import AnswerBlock
-from toh_cli.render.notices import ImageBlock, NoticeBlock, Thought
-from toh_cli.render.rows import Block
-from toh_cli.sessions.session import Summary
+from toh_cli.render.formatting import backticks_around, caption, describe_outcome, exact_subject, fenced
+from toh_cli.render.history import Call, Interruption, Part, Section
 
 _SYNTAX = re.compile(r"[\\`*\[\]<&#~]|(?<![^\W_])_|_(?![^\W_])")
 _HARMLESS_LINK = re.compile(r"https?:|mailto:|(?![a-z][a-z0-9+.-]*:)", re.IGNORECASE)
@@ -34,48 +28,32 @@ class _PermissiveParser(MarkdownIt):
 _parser = _PermissiveParser("commonmark", {"html": True}).enable("table")
 
 
-def render(conversation: Conversation) -> Iterator[str]:
-    yield f"# {_inline(conversation.title)}\n\n{_inline(' · '.join(conversation.details()))}\n"
-    for section in sections(conversation.messages):
-        if isinstance(section, Reply):
-            parts = chain([f"## {_inline(section.model)}"], chain.from_iterable(map(_block, section.blocks)))
-        elif isinstance(section, Summary):
-            parts = chain(["## Compacted to this summary"], [_prose(section.shown)])
-        else:
-            parts = chain(["## You"], _prompt(section))
-        yield from (f"\n{part}\n" for part in parts)
+def render(title: str, details: str, sections: Iterable[Section]) -> Iterator[str]:
+    yield f"# {_inline(title)}\n\n{_inline(details)}\n"
+    for section in sections:
+        yield f"\n## {_inline(section.title)}\n"
+        yield from (f"\n{paragraph}\n" for part in section.parts for paragraph in _paragraphs(part))
 
 
-def _prompt(message: UserMessage) -> Iterator[str]:
-    for part in message.content:
-        match part:
-            case Text(text):
-                yield _prose(text)
-            case Image():
-                yield f"Image: {_inline(caption(part))}"
-            case Note(command=(call, result)):
-                yield from _call(call, result)
-            case Note(text, label) if label:
-                yield from (f"Attached: {_inline(label)}", fenced(text))
-
-
-def _block(block: Block) -> Iterator[str]:
-    match block:
-        case AnswerBlock():
-            yield _prose(block.content)
-        case Thought():
-            quoted = f"**Reasoning**\n\n{_prose(block.content.expandtabs(4))}"
+def _paragraphs(part: Part) -> Iterator[str]:
+    match part:
+        case Text(text):
+            yield _prose(text)
+        case Reasoning(text):
+            quoted = f"**Reasoning**\n\n{_prose(text.expandtabs(4))}"
             yield "\n".join(f"> {line}".rstrip() for line in quoted.split("\n"))
-        case ToolCallBlock():
-            yield from _call(block.call, block.result)
-        case SearchBlock(search=search):
-            yield f"**search** {_inline('; '.join(search.queries))}"
-            if search.sources:
-                yield "\n".join(f"- {_code(source.url)} {_inline(source.title)}" for source in search.sources)
-        case ImageBlock():
-            yield f"Image: {_inline(caption(block.image))}"
-        case NoticeBlock():
-            yield f"*{_inline(block.content)}*"
+        case Call(call, result):
+            yield from _call(call, result)
+        case Search(queries, sources):
+            yield f"**search** {_inline('; '.join(queries))}"
+            if sources:
+                yield "\n".join(f"- {_code(source.url)} {_inline(source.title)}" for source in sources)
+        case Image():
+            yield f"Image: {_inline(caption(part))}"
+        case Note(text, label):
+            yield from (f"Attached: {_inline(label)}", fenced(text))
+        case Interruption():
+            yield "*Interrupted*"
 
 
 def _call(call: ToolCall, result: ToolResult | None) -> Iterator[str]:
@@ -109,20 +87,10 @@ def _is_active(token: Token) -> bool:
     return token.type in ("html_block", "html_inline", "image") or token.level >= _MAX_DEPTH
 
 
-def fenced(text: str, language: str = "text") -> str:
-    text = printable(text).strip("\n")
-    fence = _backticks_around(text, at_least=3)
-    return f"{fence}{language}\n{text}\n{fence}"
-
-
 def _code(text: str) -> str:
     text = " ".join(printable(text).split())
-    ticks, pad = _backticks_around(text, at_least=1), " " if "`" in text else ""
+    ticks, pad = backticks_around(text, at_least=1), " " if "`" in text else ""
     return text and f"{ticks}{pad}{text}{pad}{ticks}"
-
-
-def _backticks_around(text: str, at_least: int) -> str:
-    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("``*", text))])
 
 
 def _inline(text: str) -> str:
