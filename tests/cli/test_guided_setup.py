@@ -7,7 +7,7 @@ from support.program import COMMAND, KEY
 from support.providers import route, sent_key, serve_models
 from support.waiting import wait_for
 
-from toh_cli.cli import guided_setup, provider_input
+from toh_cli.cli import guided_setup
 from toh_cli.config.settings import load_settings
 from toh_cli.manage import endpoints
 
@@ -51,7 +51,7 @@ def test_on_a_terminal_it_asks_for_each_missing_thing_and_hides_the_key(server):
 def test_a_local_server_that_is_found_needs_no_typing(cli, server, monkeypatch):
     serve_models(server, {"id": "m", "owned_by": "vllm"})
     monkeypatch.setattr(endpoints, "LOCAL_URLS", [f"{server.url}/v1"])
-    monkeypatch.setattr(provider_input, "can_ask", lambda: True)
+    monkeypatch.setattr(guided_setup, "can_ask", lambda: True)
     cli("providers", "add", input="local\n\n\nn\n")
     found = route(load_settings().model)
     assert (found.provider, found.model.id, found.auth, found.base_url) == (
@@ -65,7 +65,7 @@ def test_a_local_server_that_is_found_needs_no_typing(cli, server, monkeypatch):
 def test_a_refused_key_is_asked_for_again(cli, server, monkeypatch):
     serve_models(server, "m", key=KEY)
     keys = iter(["a-wrong-key", KEY])
-    monkeypatch.setattr(provider_input, "can_ask", lambda: True)
+    monkeypatch.setattr(guided_setup, "can_ask", lambda: True)
     monkeypatch.setattr(guided_setup, "ask", lambda _, default, secret: next(keys) if secret else default)
     result = cli("providers", "add", "work", "--base-url", server.url, input="n\n")
     assert "Nothing was saved. Check the key" in result.err

@@ -25,7 +25,7 @@ from toh_cli.core.messages import (
 from toh_cli.core.text import printable, visible
 from toh_cli.images.store import store_image
 from toh_cli.render import formatting
-from toh_cli.render.approval import ApprovalBlock, ApprovalKeys, choices_for
+from toh_cli.render.approval import ApprovalBlock, KeyList, choices_for
 from toh_cli.render.calls import SearchBlock, ToolCallBlock
 from toh_cli.render.diff import Diff
 from toh_cli.render.feed import blocks_of
@@ -176,7 +176,7 @@ def test_outside_text_is_literal_printable_and_within_the_width_in_every_block(w
         ImageBlock(Image("id", "image/png", 1, 1, 1, text)),
         ApprovalBlock(approval),
         ApprovalBlock(ApprovalRequest("c1", "edit", "edit", text, change=change)),
-        ApprovalKeys(approval),
+        KeyList([("y", text, text)]),
         PromptBlock(text),
         NoticeBlock(text),
     ]:

@@ -53,7 +53,7 @@ class Server:
     async def initialize(
         self, client_capabilities: schema.ClientCapabilities | None = None, **_: Any
     ) -> schema.InitializeResponse:
-        self._capabilities = client = client_capabilities or self._capabilities
+        self._capabilities = client = client_capabilities or schema.ClientCapabilities()
         # Older editors say in `_meta` that they can run a sign-in in a terminal.
         has_terminal = (client.auth and client.auth.terminal) or (client.field_meta or {}).get(
             "terminal-auth"

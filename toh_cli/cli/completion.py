@@ -131,6 +131,6 @@ _SOURCES: dict[str, Callable[[Given, str], Candidates]] = {
     **dict.fromkeys(("--provider", "logout provider", "providers provider"), _providers),
     **dict.fromkeys(("--vendor", "login provider"), _vendors),
     **dict.fromkeys(("--model", "models reference"), _models),
-    **dict.fromkeys(("--resume", "resume resume", "sessions id"), _sessions),
+    **dict.fromkeys(("--resume", "resume id", "sessions id"), _sessions),
     "providers source": _import_sources,
 }

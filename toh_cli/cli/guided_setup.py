@@ -1,4 +1,4 @@
-"""The set-up flow on a terminal: its prompter, and the questions of `toh providers add`."""
+"""The set-up flow on a terminal: its prompter, and the questions of `toh login` and `toh providers add`."""
 
 import asyncio
 import os
@@ -14,27 +14,27 @@ from typing import Any, TypeVar
 
 import typer
 
+from toh_cli.cli.commands import current_settings, say_notes, with_client
 from toh_cli.cli.output import say
-from toh_cli.cli.provider_input import ask, say_notes, with_client
-from toh_cli.cli.provider_views import show_smoke_test
+from toh_cli.config.credentials import checked_key, stored_keys
 from toh_cli.config.project import settings_for
 from toh_cli.config.settings import Settings
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Json
 from toh_cli.core.secrets import Secret
-from toh_cli.core.text import sentence
-from toh_cli.manage import setup
+from toh_cli.core.text import printable, sentence
+from toh_cli.manage import login, setup
 from toh_cli.manage.endpoints import base_of, smoke_test
-from toh_cli.manage.login import sign_in_title
 from toh_cli.manage.models import Note, list_models
 from toh_cli.manage.providers import draft_provider, resolve_vendor, suggested_name
 from toh_cli.net.client import HttpClient
 from toh_cli.providers.oauth import AuthPrompt
-from toh_cli.providers.provider import Provider
+from toh_cli.providers.provider import Provider, find_provider
 
 T = TypeVar("T")
 
 _MAX_SHOWN_MODELS = 15
+_MAX_KEY_BYTES = 16 * 1024
 
 
 class TerminalPrompter:
@@ -90,7 +90,7 @@ class TerminalPrompter:
     async def wait_for_sign_in(
         self, provider: Provider, prompt: AuthPrompt, opened: bool, task: asyncio.Future[Any]
     ) -> None:
-        say(f"{sign_in_title(provider)}, to use {provider.base_url}.")
+        say(f"{login.sign_in_title(provider)}, to use {provider.base_url}.")
         show_sign_in(prompt, opened)
         await task
 
@@ -111,6 +111,63 @@ def show_sign_in(prompt: AuthPrompt, opened: bool) -> None:
 
 def with_prompter(flow: Callable[[TerminalPrompter], Awaitable[T]]) -> T:
     return with_client(lambda client: flow(TerminalPrompter(client)))
+
+
+def can_ask() -> bool:
+    return sys.stdin.isatty()
+
+
+def ask(question: str, default: str = "", *, secret: bool = False) -> str:
+    answer = typer.prompt(
+        printable(question), default, hide_input=secret, show_default=bool(default), err=True
+    )
+    return str(answer).strip()
+
+
+def key_from_stdin() -> Secret:
+    if can_ask():  # Reading a terminal as a pipe would echo the key.
+        while typed := ask("Key", secret=True):
+            try:
+                return checked_key(typed, "The key")
+            except TohError as error:  # A slip of the paste is asked for again.
+                say(_explanation(error))
+        return checked_key("", "The key")
+    data = sys.stdin.buffer.read(_MAX_KEY_BYTES + 1)
+    if len(data) > _MAX_KEY_BYTES:
+        raise TohError("INVALID_CREDENTIAL", "Standard input holds more than a key.")
+    return checked_key(data.decode(errors="replace"), "The key on standard input")
+
+
+def log_in(provider: str | None, *, by_account: bool, key_stdin: bool, verify: bool) -> None:
+    if provider is None and not can_ask():
+        example = "chatgpt --account" if by_account else "deepseek --key-stdin"
+        raise TohError("USAGE", "Say which provider.", f"For example: `toh login {example}`.")
+    settings = current_settings()
+    id = provider or ask("Provider", "chatgpt" if by_account else "deepseek")
+    if by_account or (not key_stdin and find_provider(settings, id).auth == "oauth"):
+        _sign_in(login.provider_for_sign_in(settings, id))
+    elif can_ask():
+        with_prompter(lambda prompter: setup.set_key(prompter, id, verify=verify))
+    else:
+        target = login.provider_for_login(settings, id)
+        if not key_stdin:
+            raise TohError(
+                "USAGE", "There is no terminal to type the key on.", "Pipe it in with --key-stdin."
+            )
+        key = key_from_stdin()
+        say_notes(*with_client(lambda client: login.log_in(client, target, key, verify=verify)))
+
+
+def _sign_in(provider: Provider) -> None:
+    before = stored_keys().get(provider.key.stored_as)
+    try:
+        with_prompter(lambda prompter: setup.sign_in(prompter, provider.id, can_ask=can_ask()))
+    except KeyboardInterrupt:
+        if stored_keys().get(provider.key.stored_as) == before:
+            raise
+        message = f"{provider.id} is signed in, but its models are not known yet."
+        hint = f"List them with `toh refresh-catalog --provider {provider.id}`."
+        raise TohError("ABORTED", message, hint) from None
 
 
 def add_with_questions(id: str | None, fields: Json, key: Secret | None) -> None:
@@ -162,6 +219,8 @@ async def _ask_vendor_or_url(prompter: TerminalPrompter) -> Json:
 
 
 async def _choose_and_test(prompter: TerminalPrompter, id: str) -> None:
+    from toh_cli.cli.views import show_smoke_test
+
     models = [listed.model.id for listed in list_models(prompter.settings, provider=id)]
     say_notes(*(f"{number:3}  {model}" for number, model in enumerate(models[:_MAX_SHOWN_MODELS], 1)))
     if len(models) > _MAX_SHOWN_MODELS:

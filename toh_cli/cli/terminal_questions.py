@@ -8,7 +8,7 @@ import os
 import re
 import termios
 import time
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 
 from rich.cells import cell_len
@@ -18,14 +18,14 @@ from rich.text import Text
 from toh_cli.cli.output import say
 from toh_cli.core.errors import TohError
 from toh_cli.core.events import ApprovalRequest, ApprovalResponse
-from toh_cli.core.questions import Answers, PlanRequest, PlanResponse, QuestionRequest, UserQuestion
+from toh_cli.core.questions import Answers, PlanRequest, PlanResponse, QuestionRequest
 from toh_cli.core.text import printable
 from toh_cli.render.approval import (
     PLAN_CHOICES,
     PLAN_MODES,
     ApprovalBlock,
-    ApprovalKeys,
     EnterDelay,
+    KeyList,
     answer_key,
     choices_for,
     feedback_in,
@@ -33,7 +33,6 @@ from toh_cli.render.approval import (
 from toh_cli.render.markdown import AnswerBlock
 from toh_cli.render.rows import ACCENT, MUTED, STRONG, WARNING
 from toh_cli.tools.permissions.rules import parse_rule
-from toh_cli.tui.external import edit_text
 
 _POLL_SECONDS = 0.03
 _PROMPT = "› "
@@ -46,14 +45,52 @@ _LOCAL_FLAGS, _CONTROL_CHARACTERS = 3, 6  # Indexes into a terminal's attributes
 
 
 async def ask_on_terminal(device: str, approval: ApprovalRequest) -> ApprovalResponse:
-    """Show the question and wait for a typed line. The end of input is a refusal."""
-    with open_line_editor(device) as editor:
-        for part in ("", ApprovalBlock(approval), ""):
-            editor.console.print(part)
+    """The end of input is a refusal."""
+    advice = {} if approval.kind == "question" else {"n": ", or type what to do instead"}
+    choices = [(key, label, advice.get(key, "")) for key, label, _ in choices_for(approval)]
+    keys = [key for key, _, _ in choices]
+    with suppress(EOFError), _line_editor(device) as editor:
+        editor.console.print("", ApprovalBlock(approval), "")
+        while True:
+            editor.console.print(KeyList(choices))
+            line = await editor.read_answer(keys)
+            if answer := read_answer(line, approval):
+                return answer
+            if answer_key(line) == "e" and "e" in keys and (rule := await _edit_rule(editor, approval.rule)):
+                return ApprovalResponse(allow=True, rule=rule)
+    return ApprovalResponse(allow=False)
+
+
+async def ask_questions(device: str, request: QuestionRequest) -> Answers:
+    """The end of input declines them all."""
+    answers = []
+    with suppress(EOFError), _line_editor(device) as editor:
+        for question in request.questions:
+            numbered = enumerate(question.options, 1)
+            choices = [(str(number), each.label, f"  {each.description}") for number, each in numbered]
+            numbers = "numbers, as in 1 3" if question.multi_select else "a number"
+            typed = await _ask(editor, question.question, choices, f"Type {numbers}, or your own answer.")
+            answers.append(question.read(typed))
+        return answers
+    return None
+
+
+async def ask_about_plan(device: str, environment: dict[str, str], request: PlanRequest) -> PlanResponse:
+    from toh_cli.tui.external import edit_text
+
+    plan, choices = request.plan, [(key, label, "") for key, label in PLAN_CHOICES.items()]
+    while True:
+        line = "n"  # What the end of input means.
+        with suppress(EOFError), _line_editor(device) as editor:
+            editor.console.print("", AnswerBlock(plan))
+            line = await _ask(editor, "Carry out this plan?", choices, "Or type what to change.")
+        if (key := answer_key(line)) != "e":
+            return PlanResponse(PLAN_MODES.get(key), plan, "" if key in PLAN_CHOICES else feedback_in(line))
         try:
-            return await _read_answer(editor, approval)
-        except EOFError:
-            return ApprovalResponse(allow=False)
+            with open(device, "r+b", buffering=0) as terminal:  # noqa: ASYNC230
+                plan = (await edit_text(plan, environment, terminal)).strip() or plan
+        except (TohError, OSError) as error:
+            say(f"toh: {error}")
 
 
 def read_answer(line: str, approval: ApprovalRequest) -> ApprovalResponse | None:
@@ -67,16 +104,13 @@ def read_answer(line: str, approval: ApprovalRequest) -> ApprovalResponse | None
     return ApprovalResponse(allow=False, feedback=feedback_in(line))
 
 
-async def _read_answer(editor: LineEditor, approval: ApprovalRequest) -> ApprovalResponse:
-    keys = [choice.key for choice in choices_for(approval)]
-    editor.console.print(ApprovalKeys(approval))
-    while True:
-        line = await editor.read_answer(keys)
-        if answer := read_answer(line, approval):
-            return answer
-        if answer_key(line) == "e" and "e" in keys and (rule := await _edit_rule(editor, approval.rule)):
-            return ApprovalResponse(allow=True, rule=rule)
-        editor.console.print(ApprovalKeys(approval))
+async def _ask(editor: LineEditor, title: str, choices: list[tuple[str, str, str]], advice: str) -> str:
+    editor.console.print(Text.assemble(("\n? ", WARNING + STRONG), (printable(title), STRONG)))
+    if choices:
+        editor.console.print(KeyList(choices), Text(f"  {advice}", MUTED))
+    while not (line := (await editor.read_answer([key for key, _, _ in choices])).strip()):
+        pass
+    return line
 
 
 async def _edit_rule(editor: LineEditor, rule: str) -> str:
@@ -180,7 +214,7 @@ class LineEditor:
 
 
 @contextmanager
-def open_line_editor(device: str) -> Iterator[LineEditor]:
+def _line_editor(device: str) -> Iterator[LineEditor]:
     with open(device, "w", encoding="utf-8") as screen:
         before, attributes = termios.tcgetattr(screen), termios.tcgetattr(screen)
         attributes[_LOCAL_FLAGS] &= ~(termios.ICANON | termios.ECHO)
@@ -196,50 +230,3 @@ def open_line_editor(device: str) -> Iterator[LineEditor]:
             with suppress(termios.error):  # The terminal has closed.
                 termios.tcsetattr(screen, termios.TCSANOW, before)
                 screen.write(_BRACKETED_PASTE_OFF)
-
-
-async def ask_questions(device: str, request: QuestionRequest) -> Answers:
-    with suppress(EOFError), open_line_editor(device) as editor:
-        return [await _ask(editor, question) for question in request.questions]
-    return None
-
-
-async def ask_about_plan(device: str, environment: dict[str, str], request: PlanRequest) -> PlanResponse:
-    plan = request.plan
-    while True:
-        with open_line_editor(device) as editor:
-            editor.console.print("", AnswerBlock(plan))
-            choices = [(key, label, "") for key, label in PLAN_CHOICES.items()]
-            _show(editor, "Carry out this plan?", choices, "Or type what to change.")
-            try:
-                line = await _read(editor, PLAN_CHOICES)
-            except EOFError:
-                line = "n"
-        if (key := answer_key(line)) != "e":
-            return PlanResponse(PLAN_MODES.get(key), plan, "" if key in PLAN_CHOICES else feedback_in(line))
-        try:
-            with open(device, "r+b", buffering=0) as terminal:  # noqa: ASYNC230
-                plan = (await edit_text(plan, environment, terminal)).strip() or plan
-        except (TohError, OSError) as error:
-            say(f"toh: {error}")
-
-
-async def _ask(editor: LineEditor, question: UserQuestion) -> list[str]:
-    choices = [(str(n), each.label, each.description) for n, each in enumerate(question.options, 1)]
-    numbers = "numbers, as in 1 3" if question.multi_select else "a number"
-    _show(editor, question.question, choices, f"Type {numbers}, or your own answer." if choices else "")
-    return question.read(await _read(editor, [key for key, _, _ in choices]))
-
-
-def _show(editor: LineEditor, title: str, choices: Iterable[tuple[str, str, str]], advice: str) -> None:
-    editor.console.print(Text.assemble(("\n? ", WARNING + STRONG), (printable(title), STRONG)))
-    for key, label, description in choices:
-        parts = (f"  {key:4}  ", ACCENT + STRONG), printable(label), (f"  {printable(description)}", MUTED)
-        editor.console.print(Text.assemble(*parts))
-    editor.console.print(Text(f"  {advice}", MUTED))
-
-
-async def _read(editor: LineEditor, keys: Container[str]) -> str:
-    while not (line := (await editor.read_answer(keys)).strip()):
-        pass
-    return line

@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ from toh_cli.render.rows import (
     Block,
     Row,
     exact_rows,
+    literal,
     revealed,
     wrap,
 )
@@ -125,19 +126,16 @@ def choices_for(approval: ApprovalRequest) -> list[ApprovalChoice]:
     return [*choices, ApprovalChoice("n", "No", ApprovalResponse(allow=False))]
 
 
-class ApprovalKeys(Block, frozen=True):
-    """What can be typed in reply."""
+class KeyList(Block, frozen=True):
+    """What can be typed in reply: each key, with its label and a remark."""
 
-    approval: ApprovalRequest
+    choices: Sequence[tuple[str, str, str]]
 
     def draw(self, width: int, expanded: bool) -> Iterable[Row]:
-        choices = choices_for(self.approval)
-        column = max(len(choice.key) for choice in choices)
-        for key, label, _ in choices:
-            spans = [Segment(label)]
-            if key == "n" and self.approval.kind != "question":
-                spans.append(Segment(", or type what to do instead", MUTED))
-            yield from wrap(spans, width, [Segment(f"{INDENT}{key:{column}}  ", ACCENT + STRONG)])
+        column = max(len(key) for key, _, _ in self.choices)
+        for key, label, remark in self.choices:
+            margin = [Segment(f"{INDENT}{key:{column}}  ", ACCENT + STRONG)]
+            yield from wrap([literal(label), literal(remark, MUTED)], width, margin)
 
 
 def _title(approval: ApprovalRequest) -> str:

@@ -1,20 +1,33 @@
-"""The Typer app. Each command's module is imported only when that command runs."""
+"""The Typer app, and what its commands share.
+
+`--help` and completion load every command's module, so each command imports what it works with itself.
+"""
 
 import re
 import sys
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from importlib import import_module
-from typing import Annotated, Any
+from inspect import Parameter, Signature, signature
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from typer.core import TyperGroup, TyperOption
 
-from toh_cli.cli.flags import COMMANDS
-from toh_cli.cli.output import exit_quietly
+from toh_cli.cli.flags import COMMANDS, Flag
+from toh_cli.cli.output import exit_quietly, redactor, say
 from toh_cli.core import __version__
 from toh_cli.core.errors import TohError
 
+if TYPE_CHECKING:
+    from toh_cli.config.settings import Settings
+    from toh_cli.net.client import HttpClient
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 YesFlag = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
+
+T = TypeVar("T")
+Command = TypeVar("Command", bound=Callable[..., None])
 
 _DEFAULT_COMMAND = "chat"
 _OWN_OPTIONS = ("--help", "-h", "--version")
@@ -38,8 +51,7 @@ class Commands(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if args[:1] == ["--debug"] and args[1:2] and args[1] in COMMANDS:
             args = [args[1], args[0], *args[2:]]
-        completing_a_command = ctx.resilient_parsing and not args
-        if not completing_a_command and (not args or args[0] not in (*COMMANDS, *_OWN_OPTIONS)):
+        if not args or args[0] not in (*COMMANDS, *_OWN_OPTIONS):
             args = [_DEFAULT_COMMAND, *args]
         return super().parse_args(ctx, args)
 
@@ -136,3 +148,56 @@ def _usage_error(mistake: typer.TyperException) -> TohError:
     elif "No such option" in message and any(re.match(r"-[^=]*\s", word) for word in sys.argv[1:]):
         hint = "Put -- before a prompt that starts with a dash."
     return TohError("USAGE", message, hint)
+
+
+def with_flags(panels: Mapping[str, Mapping[str, Flag]]) -> Callable[[Command], Command]:
+    """Gives a command these options in place of its `**given`. One that is not given is None."""
+
+    def parameter(name: str, flag: Flag, panel: str) -> Parameter:
+        option = typer.Option(
+            None,
+            *flag.spellings.split(),
+            help=flag.help,
+            metavar=flag.metavar or None,
+            min=1 if flag.type is int else None,
+            rich_help_panel=panel or None,
+            show_default=False,
+        )
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=flag.type)
+
+    def decorate(command: Command) -> Command:
+        *own, _ = signature(command).parameters.values()
+        added = (parameter(*each, panel) for panel, flags in panels.items() for each in flags.items())
+        vars(command)["__signature__"] = Signature([*own, *added])  # Typer reads the parameters from it.
+        return command
+
+    return decorate
+
+
+def current_settings() -> "Settings":
+    from toh_cli.config.project import settings_for
+
+    settings, notices = settings_for(Path.cwd())
+    say_notes(*(notice.message for notice in notices))
+    return settings
+
+
+def with_client(work: Callable[["HttpClient"], Awaitable[T]]) -> T:
+    from toh_cli.net.client import HttpClient
+
+    async def with_own_client() -> T:
+        async with HttpClient(redactor) as client:
+            return await work(client)
+
+    return run(with_own_client())
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    import asyncio  # It takes a fifth of a quick command.
+
+    return asyncio.run(work)
+
+
+def say_notes(*notes: object) -> None:
+    for note in notes:
+        say(str(note))

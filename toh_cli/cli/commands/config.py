@@ -1,25 +1,32 @@
-"""`toh config` and `toh doctor`."""
+"""The commands for the set-up as a whole: `toh config`, `toh doctor` and `toh mcp`."""
 
+import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from msgspec.structs import asdict
 
-from toh_cli.cli.commands import JsonFlag, YesFlag
+from toh_cli.cli.commands import JsonFlag, YesFlag, run, say_notes, with_client
 from toh_cli.cli.output import confirm, mask_known_keys, print_json, redactor, say
-from toh_cli.cli.provider_input import with_client
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
 from toh_cli.core.paths import chosen_editor, editor_command
-from toh_cli.core.text import well_formed
+from toh_cli.core.text import one_line, well_formed
+
+if TYPE_CHECKING:
+    from toh_cli.manage.mcp import ServerInfo
 
 app = typer.Typer(add_completion=False, help="Find and edit the settings, and trust a project's.")
+doctor_app = typer.Typer(add_completion=False)
+mcp_app = typer.Typer(add_completion=False, help="Add, list, remove and sign in to MCP servers.")
 
 ProjectFlag = Annotated[bool, typer.Option("--project", help="The project's .toh/config.toml instead.")]
+ServerName = Annotated[str, typer.Argument(metavar="NAME", help="The server's name, which its tools carry.")]
 
-doctor_app = typer.Typer(add_completion=False)
+_MAX_CELL_LENGTH = 500
 
 
 @app.command()
@@ -101,7 +108,7 @@ def _run_editor(file: Path) -> None:
 @doctor_app.command()
 def doctor(as_json: JsonFlag = False) -> None:
     """Check the settings, keys, keyring, proxy, catalog, sandbox and set-up. It prints no secret."""
-    from toh_cli.cli.provider_views import show_checks, show_inventory
+    from toh_cli.cli.views import show_checks, show_inventory
     from toh_cli.manage.diagnostics import diagnose
 
     diagnosis = with_client(lambda client: diagnose(client, Path.cwd()))
@@ -112,3 +119,106 @@ def doctor(as_json: JsonFlag = False) -> None:
         show_inventory(diagnosis.items, Path.cwd())
     if diagnosis.error:
         raise typer.Exit(diagnosis.error.exit_status)
+
+
+@mcp_app.command()
+def add(
+    name: ServerName,
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND [ARG]...]", help="The program to start.")
+    ] = None,
+    url: Annotated[str | None, typer.Option(help="An HTTP or SSE endpoint, instead of a command.")] = None,
+    transport: Annotated[
+        str | None, typer.Option(help="stdio, http or sse. By default toh finds out.")
+    ] = None,
+    env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="For a command. A key must be '${VAR}'.")
+    ] = None,
+    header: Annotated[
+        list[str] | None, typer.Option(metavar="'NAME: VALUE'", help="For a URL. A key must be '${VAR}'.")
+    ] = None,
+) -> None:
+    """Add a server: `toh mcp add NAME -- COMMAND ARG...` or `toh mcp add NAME --url URL`."""
+    from toh_cli.manage.mcp import add_server
+
+    words = command or []
+    if not url and len(words) == 1 and words[0].startswith(("http://", "https://")):
+        url = words.pop()
+    fields = {"command": words and words[0], "args": words[1:], "url": url, "transport": transport}
+    add_server(name, fields | {"env": _pairs("--env", env, "="), "headers": _pairs("--header", header, ":")})
+    say(f"Added {name}. Try it with `toh mcp list --check`.")
+
+
+@mcp_app.command("list")
+def list_(
+    check: Annotated[bool, typer.Option("--check", help="Connect to each; exit 1 if one fails.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """List this folder's servers, with the file and state of each."""
+    from toh_cli.manage.mcp import check_servers, list_servers
+
+    servers, notices = list_servers(Path.cwd())
+    say_notes(*(notice.message for notice in notices))
+    if check:
+        servers = run(check_servers(Path.cwd(), servers))
+    if as_json:
+        print_json(servers)
+    elif not servers:
+        say("There are no MCP servers. Add one with `toh mcp add NAME -- COMMAND`.")
+    else:
+        width = max(len(server.name) for server in servers)
+        for server in servers:
+            target = server.url or shlex.join(filter(None, [server.command, *server.args]))
+            print(f"{one_line(server.name, _MAX_CELL_LENGTH):{width}}  {one_line(target, _MAX_CELL_LENGTH)}")
+            print(
+                f"{'':{width}}  {one_line('; '.join(filter(None, _remarks(server))), 2 * _MAX_CELL_LENGTH)}"
+            )
+    if any(server.status and server.status.error for server in servers):
+        raise typer.Exit(1)
+
+
+@mcp_app.command()
+def remove(name: ServerName) -> None:
+    """Remove a server, and sign out of it."""
+    from toh_cli.manage.mcp import log_out, remove_server
+
+    remove_server(name)
+    say_notes(f"Removed {name}.", *run(log_out(name)))
+
+
+@mcp_app.command()
+def login(
+    name: ServerName,
+    scope: Annotated[
+        list[str] | None, typer.Option(help="Ask for this too, besides the usual scopes.")
+    ] = None,
+) -> None:
+    """Sign in to a server in your browser."""
+    from toh_cli.cli.guided_setup import show_sign_in
+    from toh_cli.manage.mcp import log_in
+
+    say(run(log_in(Path.cwd(), name, " ".join(scope or ()).split(), show_sign_in)))
+
+
+@mcp_app.command()
+def logout(name: ServerName) -> None:
+    """Revoke and delete a server's sign-in."""
+    from toh_cli.manage.mcp import log_out
+
+    say("\n".join(run(log_out(name))) or f"No sign-in was stored for {name}.")
+
+
+def _remarks(server: "ServerInfo") -> Iterator[str]:
+    yield paths.short_path(Path(server.path))
+    yield {"loaded": "" if server.enabled else "disabled", "untrusted": "waiting for trust"}.get(
+        server.state, f"skipped: {server.reason}"
+    )
+    yield f"ignores {', '.join(server.ignored)}" if server.ignored else ""
+    yield server.status.summary if server.status and server.enabled else ""
+
+
+def _pairs(option: str, given: list[str] | None, separator: str) -> dict[str, str]:
+    parts = [text.partition(separator) for text in given or ()]
+    if not all(name.strip() and found for name, found, _ in parts):
+        raise TohError("USAGE", f"{option} takes NAME{separator}VALUE.", "See `toh mcp add --help`.")
+    return {name.strip(): value.strip() for name, _, value in parts}

@@ -1,38 +1,50 @@
-"""`toh models` and `toh refresh-catalog`."""
+"""What providers hold: `toh models`, `toh refresh-catalog` and `toh files`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from toh_cli.cli.commands import JsonFlag
-from toh_cli.cli.output import console, print_json, say
-from toh_cli.cli.provider_input import current_settings, say_notes, with_client
+from toh_cli.cli.commands import JsonFlag, YesFlag, current_settings, say_notes, with_client, with_flags
+from toh_cli.cli.flags import Flag
+from toh_cli.cli.output import confirm, console, print_json, say
 from toh_cli.core.messages import Json
 from toh_cli.core.options import THINKING_LEVELS, Thinking, ToolSet, WireApi
-from toh_cli.core.text import one_line
-from toh_cli.manage.models import (
-    ListedModel,
-    list_models,
-    parse_count,
-    parse_levels,
-    parse_price,
-    set_model_override,
-    use_model,
-)
-from toh_cli.providers.provider import find_provider
+from toh_cli.core.text import one_line, plural
 
 if TYPE_CHECKING:
+    from toh_cli.manage.models import ListedModel
     from toh_cli.manage.refresh import ModelChanges
 
-app = typer.Typer(add_completion=False)
-refresh_app = typer.Typer(add_completion=False)
+app, refresh_app = typer.Typer(add_completion=False), typer.Typer(add_completion=False)
+files_app = typer.Typer(
+    add_completion=False, help="List or delete the images that toh has uploaded to DeepSeek."
+)
 
 Reference = Annotated[str, typer.Argument(metavar="PROVIDER/MODEL", help="Such as deepseek/deepseek-flash.")]
+Uploader = Annotated[str | None, typer.Option(help="The provider whose uploads to use.")]
+
 _FOLLOW = "catalog"
 _MAX_NAMES_SHOWN = 8
 _PRICE_FIELDS = ("input", "output", "cache_read", "cache_write")
+_LEVELS = ", ".join(THINKING_LEVELS)
+# By the keys of a model's settings.
+_FIELDS = {
+    "context_window": Flag("--context-window", str, "N", f"In tokens, or `{_FOLLOW}` to follow it again."),
+    "max_tokens": Flag("--max-tokens", str, "N", f"Max output tokens, or `{_FOLLOW}`."),
+    "thinking_levels": Flag("--thinking-levels", str, "A,B", f"Out of {_LEVELS}; or `{_FOLLOW}`."),
+    "default_thinking": Flag("--default-thinking", Thinking, "LEVEL", "`omit` leaves it to the vendor."),
+    "images": Flag("--images/--no-images", bool, "", "Whether it can see images."),
+    "documents": Flag("--documents/--no-documents", bool, "", "Whether lists say that it reads PDFs."),
+    "web_search": Flag("--web-search/--no-web-search", bool, "", "Whether the provider searches for it."),
+    "subagents": Flag("--subagents/--no-subagents", bool, "", "Whether a task can be given to it."),
+    "hidden": Flag("--hidden/--no-hidden", bool, "", "Whether lists leave it out."),
+    "price": Flag("--price", str, "IN,OUT[,CACHED]", f"Dollars a million tokens, or `{_FOLLOW}`."),
+    "api": Flag("--api", WireApi, "", "A wire API other than the provider's."),
+    "developer_role": Flag(
+        "--developer-role/--no-developer-role", bool, "", "Send instructions as `developer`."
+    ),
+    "tool_set": Flag("--tool-set", ToolSet, "", "The tools that it is offered."),
+}
 
 
 @app.callback(invoke_without_command=True)
@@ -50,12 +62,13 @@ def models(
     """List the models that you can use, choose the default, or change one's settings."""
     if context.invoked_subcommand:
         return
+    from toh_cli.manage.models import list_models
 
     found = list_models(current_settings(), provider=provider, search=search, everything=everything)
     if as_json:
         print_json([_record(listed) for listed in found])
     elif found:
-        from toh_cli.cli.provider_views import show_models
+        from toh_cli.cli.views import show_models
 
         show_models(found)
     elif search:
@@ -69,71 +82,42 @@ def models(
 @app.command()
 def use(reference: Reference) -> None:
     """Make a model the default."""
+    from toh_cli.manage.models import use_model
+
     say_notes(f"The default model is now {reference}.", *use_model(reference))
 
 
 @app.command("set")
+@with_flags({"": _FIELDS})
 def set_(
     reference: Reference,
-    context_window: Annotated[
-        str | None, typer.Option(metavar="N", help=f"In tokens, or `{_FOLLOW}` to follow it again.")
-    ] = None,
-    max_tokens: Annotated[
-        str | None, typer.Option(metavar="N", help=f"Max output tokens, or `{_FOLLOW}`.")
-    ] = None,
-    thinking_levels: Annotated[
-        str | None, typer.Option(metavar="A,B", help=f"Out of {', '.join(THINKING_LEVELS)}; or `{_FOLLOW}`.")
-    ] = None,
-    default_thinking: Annotated[Thinking | None, typer.Option(help="`omit` leaves it to the vendor.")] = None,
-    images: Annotated[bool | None, typer.Option(help="Whether it can see images.")] = None,
-    documents: Annotated[bool | None, typer.Option(help="Whether lists say that it reads PDFs.")] = None,
-    web_search: Annotated[bool | None, typer.Option(help="Whether the provider searches for it.")] = None,
-    subagents: Annotated[bool | None, typer.Option(help="Whether a task can be given to it.")] = None,
-    hidden: Annotated[bool | None, typer.Option(help="Whether lists leave it out.")] = None,
-    price: Annotated[
-        str | None, typer.Option(metavar="IN,OUT[,CACHED]", help=f"Dollars a million tokens, or `{_FOLLOW}`.")
-    ] = None,
-    api: Annotated[WireApi | None, typer.Option(help="A wire API other than the provider's.")] = None,
-    developer_role: Annotated[
-        bool | None, typer.Option(help="Whether instructions use the role `developer`.")
-    ] = None,
-    tool_set: Annotated[ToolSet | None, typer.Option(help="The tools that it is offered.")] = None,
     reset: Annotated[bool, typer.Option("--reset", help="First forget what was set before.")] = False,
     as_json: JsonFlag = False,
+    **given: Any,
 ) -> None:
     """Change a model's settings, which override the catalog."""
-    plain = {
-        "default_thinking": default_thinking,
-        "images": images,
-        "documents": documents,
-        "web_search": web_search,
-        "subagents": subagents,
-        "hidden": hidden,
-        "api": api,
-        "developer_role": developer_role,
-        "tool_set": tool_set,
+    from toh_cli.cli.views import show_models
+    from toh_cli.manage.models import parse_count, parse_levels, parse_price, set_model_override
+
+    parsers = {
+        "context_window": parse_count,
+        "max_tokens": parse_count,
+        "thinking_levels": parse_levels,
+        "price": parse_price,
     }
-    typed = {
-        "context_window": (context_window, parse_count),
-        "max_tokens": (max_tokens, parse_count),
-        "thinking_levels": (thinking_levels, parse_levels),
-        "price": (price, parse_price),
-    }
-    fields: dict[str, object] = {key: value for key, value in plain.items() if value is not None}
-    for key, (text, parse) in typed.items():
-        if text is not None:
-            fields[key] = None if text == _FOLLOW else parse(text)
+    fields = {key: value for key, value in given.items() if value is not None}
+    for key, parse in parsers.items():
+        if key in fields:
+            fields[key] = None if fields[key] == _FOLLOW else parse(fields[key])
     listed, notes = set_model_override(reference, fields, reset=reset)
     say_notes(*notes)
     if as_json:
         print_json(_record(listed))
     else:
-        from toh_cli.cli.provider_views import show_models
-
         show_models([listed])
 
 
-def _record(listed: ListedModel) -> Json:
+def _record(listed: "ListedModel") -> Json:
     """A model as `--json` prints it. Scripts rely on these names."""
     model, price = listed.model, listed.model.price
     return {
@@ -160,6 +144,7 @@ def refresh_catalog(
 ) -> None:
     """Refresh the models' limits and prices from models.dev."""
     from toh_cli.manage import refresh
+    from toh_cli.providers.provider import find_provider
     from toh_cli.render.formatting import format_bytes
 
     if provider and not source:
@@ -178,7 +163,7 @@ def refresh_catalog(
     (print_json if as_json else _show)(changes)
 
 
-def _show(changes: ModelChanges) -> None:
+def _show(changes: "ModelChanges") -> None:
     from toh_cli.render.setup import changes_text
 
     print(changes_text(changes))
@@ -189,3 +174,41 @@ def _show(changes: ModelChanges) -> None:
             print(f"  {kind:8} and {len(names) - _MAX_NAMES_SHOWN:,} more")
     for provider in changes.kept_hosts:
         say(f"The data gives {provider} another host, which toh ignores so that your key stays where it was.")
+
+
+@files_app.command("list")
+def list_files(provider: Uploader = None, as_json: JsonFlag = False) -> None:
+    """List toh's uploads, oldest first."""
+    from toh_cli.manage.files import files_route, list_uploads
+
+    route = files_route(current_settings(), provider)
+    files = with_client(lambda client: list_uploads(client, route))
+    if as_json:
+        print_json(files)
+    elif not files:
+        say(f"toh has no uploads on {route.provider}.")
+    else:
+        from toh_cli.cli.views import show_uploads
+
+        show_uploads(files)
+
+
+@files_app.command()
+def release(
+    ids: Annotated[list[str] | None, typer.Argument(help="The uploads to delete; all without any.")] = None,
+    provider: Uploader = None,
+    yes: YesFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Delete toh's uploads. A session that needs one uploads it again."""
+    from toh_cli.manage.files import files_route, list_uploads, release_uploads
+
+    route = files_route(current_settings(), provider)
+    files = with_client(lambda client: list_uploads(client, route, ids or ()))
+    if files:
+        confirm(f"Delete {plural(len(files), 'upload')} from {route.provider}?", yes)
+        with_client(lambda client: release_uploads(client, route, files))
+    if as_json:
+        print_json(files)
+    else:
+        say(f"Deleted {plural(len(files), 'upload')}.")

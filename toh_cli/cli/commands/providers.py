@@ -1,41 +1,65 @@
-"""`toh providers`."""
+"""`toh providers`, `toh login` and `toh logout`."""
 
-from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
-from toh_cli.cli import provider_input as given
-from toh_cli.cli.commands import JsonFlag, YesFlag
+from toh_cli.cli.commands import JsonFlag, YesFlag, current_settings, run, say_notes, with_client, with_flags
+from toh_cli.cli.flags import Flag
 from toh_cli.cli.output import confirm, print_json, say
-from toh_cli.cli.provider_input import KeyStdinFlag
 from toh_cli.config.settings import ProviderApi
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Json
 from toh_cli.core.options import AuthKind
 from toh_cli.core.text import plural
-from toh_cli.manage.models import describe_provider, list_providers
 
-app = typer.Typer(add_completion=False)
+app, login_app, logout_app = (typer.Typer(add_completion=False) for _ in range(3))
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="As `toh providers list` shows it.")]
-Vendor = Annotated[str | None, typer.Option(metavar="KEY", help="The preset that it is an account of.")]
-BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="Such as https://llm.example.com/v1.")]
-Api = Annotated[ProviderApi | None, typer.Option(help="The vendor's, else chat_completions.")]
-Auth = Annotated[AuthKind | None, typer.Option(help="The vendor's, else bearer.")]
-KeyEnv = Annotated[str | None, typer.Option(metavar="VARIABLE", help="The variable that holds the key.")]
-ClientId = Annotated[str | None, typer.Option(metavar="ID", help="Your own OAuth app, for github-copilot.")]
-DisplayName = Annotated[str | None, typer.Option("--name", metavar="TEXT", help="A name to show.")]
-Headers = Annotated[
-    list[str] | None,
-    typer.Option("--header", metavar="'K: V'", help="Repeatable. A secret is `${VARIABLE}`."),
-]
-Models = Annotated[
-    list[str] | None, typer.Option("--model", metavar="ID", help="Repeatable. A model that it does not list.")
-]
+KeyStdinFlag = Annotated[bool, typer.Option("--key-stdin", help="Read the key from standard input.")]
+
+# Typer's own complaint about an extra argument would print it, and it is most likely a key.
+_ALLOW_EXTRA_ARGS = {"allow_extra_args": True}
+# By the keys of a provider's settings.
+_FIELDS = {
+    "vendor": Flag("--vendor", str, "KEY", "The preset that it is an account of."),
+    "base_url": Flag("--base-url", str, "URL", "Such as https://llm.example.com/v1."),
+    "api": Flag("--api", ProviderApi, "", "The vendor's, else chat_completions."),
+    "auth": Flag("--auth", AuthKind, "", "The vendor's, else bearer."),
+    "key_env": Flag("--key-env", str, "VARIABLE", "The variable that holds the key."),
+    "oauth_client_id": Flag("--oauth-client-id", str, "ID", "Your own OAuth app, for github-copilot."),
+    "headers": Flag("--header", list[str], "'K: V'", "Repeatable. A secret is `${VARIABLE}`."),
+    "models": Flag("--model", list[str], "ID", "Repeatable. A model that it does not list."),
+    "name": Flag("--name", str, "TEXT", "A name to show."),
+}
 
 
-_TEXT_OPTIONS = ("name", "vendor", "base_url", "api", "auth", "key_env", "oauth_client_id")
+@login_app.command(context_settings=_ALLOW_EXTRA_ARGS)
+def login(
+    context: typer.Context,
+    provider: Annotated[str | None, typer.Argument(help="Provider name, such as deepseek.")] = None,
+    key_stdin: KeyStdinFlag = False,
+    account: Annotated[
+        bool, typer.Option("--account", help="Sign in instead: chatgpt, openrouter or github-copilot.")
+    ] = False,
+    no_verify: Annotated[bool, typer.Option("--no-verify", help="Do not try the key first.")] = False,
+) -> None:
+    """Store a provider's key, once the provider has accepted it, or sign in to an account."""
+    from toh_cli.cli import guided_setup
+
+    _refuse_extra_args(context)
+    if account and key_stdin:
+        raise TohError("USAGE", "--account signs in without a key.", "Leave out --key-stdin or --account.")
+    guided_setup.log_in(provider, by_account=account, key_stdin=key_stdin, verify=not no_verify)
+
+
+@logout_app.command()
+def logout(provider: Annotated[str, typer.Argument(help="Whose key or sign-in to remove.")]) -> None:
+    """Remove a provider's stored key, or sign out of its account."""
+    from toh_cli.manage.login import log_out
+
+    say_notes(*with_client(lambda client: log_out(client, current_settings(), provider)))
 
 
 @app.callback(invoke_without_command=True)
@@ -51,11 +75,13 @@ def list_(
     as_json: JsonFlag = False,
 ) -> None:
     """List your providers, and the presets that have a key."""
-    found = list_providers(given.current_settings(), every_preset=every_preset)
+    from toh_cli.manage.models import list_providers
+
+    found = list_providers(current_settings(), every_preset=every_preset)
     if as_json:
         print_json(found)
     elif found:
-        from toh_cli.cli.provider_views import show_providers
+        from toh_cli.cli.views import show_providers
 
         show_providers(found)
     else:
@@ -65,72 +91,51 @@ def list_(
 @app.command()
 def show(provider: Name, as_json: JsonFlag = False) -> None:
     """Show one provider, without its key."""
-    from toh_cli.cli.provider_views import show_provider
+    from toh_cli.cli.views import show_provider
+    from toh_cli.manage.models import describe_provider
 
-    (print_json if as_json else show_provider)(describe_provider(given.current_settings(), provider))
+    (print_json if as_json else show_provider)(describe_provider(current_settings(), provider))
 
 
-@app.command(context_settings=given.ALLOW_EXTRA_ARGS)
+@app.command(context_settings=_ALLOW_EXTRA_ARGS)
+@with_flags({"": _FIELDS})
 def add(
     context: typer.Context,
     id: Annotated[str | None, typer.Argument(metavar="NAME", help="What you will call it.")] = None,
-    vendor: Vendor = None,
-    base_url: BaseUrl = None,
-    api: Api = None,
-    auth: Auth = None,
-    key_env: KeyEnv = None,
     key_stdin: KeyStdinFlag = False,
-    oauth_client_id: ClientId = None,
-    headers: Headers = None,
-    models: Models = None,
-    name: DisplayName = None,
     as_json: JsonFlag = False,
+    **given: Any,
 ) -> None:
     """Add a provider. On a terminal it asks for what is missing."""
-    from toh_cli.cli.guided_setup import add_with_questions, lacks_url
+    from toh_cli.cli.guided_setup import add_with_questions, can_ask, key_from_stdin, lacks_url
     from toh_cli.manage.providers import add_provider, draft_provider
 
-    given.refuse_extra_args(context)
-    fields = _settings_fields(context.params)
-    interactive = given.can_ask() and not as_json
+    _refuse_extra_args(context)
+    fields, interactive = _settings_fields(given), can_ask() and not as_json
     if id is None and not interactive:
         raise TohError("USAGE", "The provider needs a name.", "See `toh providers add --help`.")
     draft = None if id is None or (interactive and lacks_url(id, fields)) else draft_provider(id, fields)
-    key = given.key_from_stdin() if key_stdin else None
+    key = key_from_stdin() if key_stdin else None
     if draft is None or (interactive and draft.lacks_key and key is None):
         add_with_questions(id, fields, key)
         return
-    given.say_notes(*given.with_client(lambda client: add_provider(client, draft, key)))
+    say_notes(*with_client(lambda client: add_provider(client, draft, key)))
     if as_json:
         show(draft.provider.id, as_json)
 
 
-@app.command(context_settings=given.ALLOW_EXTRA_ARGS)
-def edit(
-    context: typer.Context,
-    provider: Name,
-    vendor: Vendor = None,
-    base_url: BaseUrl = None,
-    api: Api = None,
-    auth: Auth = None,
-    key_env: KeyEnv = None,
-    key_stdin: KeyStdinFlag = False,
-    oauth_client_id: ClientId = None,
-    headers: Headers = None,
-    models: Models = None,
-    name: DisplayName = None,
-) -> None:
+@app.command(context_settings=_ALLOW_EXTRA_ARGS)
+@with_flags({"": _FIELDS})
+def edit(context: typer.Context, provider: Name, key_stdin: KeyStdinFlag = False, **given: Any) -> None:
     """Change a provider. An empty value, as in --key-env '' or --header 'K:', removes a setting."""
-    import asyncio
-
+    from toh_cli.cli.guided_setup import key_from_stdin
     from toh_cli.manage.providers import edit_provider
 
-    given.refuse_extra_args(context)
-    fields = _settings_fields(context.params)
-    if not fields and not key_stdin:
+    _refuse_extra_args(context)
+    if not ((fields := _settings_fields(given)) or key_stdin):
         raise TohError("USAGE", "Say what to change.", "See `toh providers edit --help`.")
-    key = given.key_from_stdin() if key_stdin else None
-    given.say_notes(f"Changed {provider}.", *asyncio.run(edit_provider(provider, fields, key)))
+    key = key_from_stdin() if key_stdin else None
+    say_notes(f"Changed {provider}.", *run(edit_provider(provider, fields, key)))
 
 
 @app.command()
@@ -140,9 +145,7 @@ def remove(provider: Name, yes: YesFlag = False) -> None:
 
     check_removable(provider)
     confirm(f"Remove {provider}, with its key and its models' settings?", yes)
-    given.say_notes(
-        f"Removed {provider}.", *given.with_client(lambda client: remove_provider(client, provider))
-    )
+    say_notes(f"Removed {provider}.", *with_client(lambda client: remove_provider(client, provider)))
 
 
 @app.command()
@@ -173,11 +176,11 @@ def try_(
     as_json: JsonFlag = False,
 ) -> None:
     """Try the endpoint, the key, the model list and a tiny reply. Exits with the error's status."""
-    from toh_cli.cli.provider_views import show_smoke_test
+    from toh_cli.cli.views import show_smoke_test
     from toh_cli.manage.endpoints import smoke_test
 
-    settings = given.current_settings()
-    result = given.with_client(lambda client: smoke_test(client, settings, provider, model, tools=tools))
+    settings = current_settings()
+    result = with_client(lambda client: smoke_test(client, settings, provider, model, tools=tools))
     (print_json if as_json else show_smoke_test)(result)
     if result.error:
         if not as_json:
@@ -192,29 +195,25 @@ def import_(
     as_json: JsonFlag = False,
 ) -> None:
     """Copy providers and their keys from another program, or from an export."""
-    import asyncio
-
-    from toh_cli.cli.guided_setup import with_prompter
-    from toh_cli.cli.provider_views import show_plan
+    from toh_cli.cli.guided_setup import can_ask, with_prompter
+    from toh_cli.cli.views import show_plan
     from toh_cli.manage.importing import apply_import, plan_import
+    from toh_cli.manage.models import describe_provider
     from toh_cli.manage.setup import ask_missing_keys
 
-    plan = asyncio.run(plan_import(source))
+    plan = run(plan_import(source))
     if plan.providers:
         show_plan(plan, stderr=as_json)
-    given.say_notes(*plan.notes)
+    say_notes(*plan.notes)
     count = plural(len(plan.providers), "provider")
     if plan.providers:
         confirm(f"Import {count}?", yes)
-    keys = (
-        with_prompter(lambda prompter: ask_missing_keys(prompter, plan.lacking_keys))
-        if given.can_ask()
-        else None
-    )
-    notes = asyncio.run(apply_import(plan, keys)) if plan.providers or plan.is_export else []
-    given.say_notes(f"Imported {count}." if plan.providers else "There is nothing new to import.", *notes)
+    ask_keys = partial(ask_missing_keys, providers=plan.lacking_keys)
+    keys = with_prompter(ask_keys) if can_ask() else None
+    notes = run(apply_import(plan, keys)) if plan.providers or plan.is_export else []
+    say_notes(f"Imported {count}." if plan.providers else "There is nothing new to import.", *notes)
     if as_json:
-        settings = given.current_settings()
+        settings = current_settings()
         print_json([describe_provider(settings, each.draft.provider.id) for each in plan.providers])
 
 
@@ -223,16 +222,22 @@ def export(as_json: Annotated[bool, typer.Option("--json", help="It is always JS
     """Print your providers, without any key, for `toh providers import`."""
     from toh_cli.manage.importing import export_providers
 
-    typer.echo(export_providers(given.current_settings()))
+    typer.echo(export_providers(current_settings()))
 
 
-def _settings_fields(options: Mapping[str, Any]) -> Json:
-    """The options that `add` and `edit` share, as the keys of a settings table. None removes a key."""
+def _settings_fields(given: Json) -> Json:
+    """None removes a key."""
     from toh_cli.manage.providers import parse_header
 
-    fields: Json = {key: options[key].strip() or None for key in _TEXT_OPTIONS if options[key] is not None}
-    if options["headers"]:
-        fields["headers"] = dict(map(parse_header, options["headers"]))
-    if options["models"]:
-        fields["models"] = {model.strip(): {} for model in options["models"]}
+    fields: Json = {key: value.strip() or None for key, value in given.items() if isinstance(value, str)}
+    if given["headers"]:
+        fields["headers"] = dict(map(parse_header, given["headers"]))
+    if given["models"]:
+        fields["models"] = {model.strip(): {} for model in given["models"]}
     return fields
+
+
+def _refuse_extra_args(context: typer.Context) -> None:
+    if context.args:
+        hint = "A key is never an argument: type it when asked, or pipe it in with --key-stdin."
+        raise TohError("USAGE", f"`{context.command_path}` takes one name.", hint)

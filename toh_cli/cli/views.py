@@ -1,9 +1,10 @@
-"""How providers, models and the results of checks look in a terminal."""
+"""How the commands show providers, models, uploads and the results of checks."""
 
 from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
+from datetime import datetime
 from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ from toh_cli.cli.output import console, redactor
 from toh_cli.core.paths import short_path
 from toh_cli.core.text import printable
 from toh_cli.providers.catalog import current_catalog
+from toh_cli.render.formatting import format_bytes
 from toh_cli.render.rows import ACCENT, BAD, MUTED, PLAIN, STRONG
 from toh_cli.render.setup import (
     BADGES,
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from toh_cli.manage.endpoints import SmokeResult
     from toh_cli.manage.importing import ImportPlan
     from toh_cli.manage.models import ListedModel, ProviderInfo
+    from toh_cli.transports.images.uploads import RemoteFile
 
 Cell = str | tuple[str, Style]
 Line = Sequence[Cell]
@@ -53,14 +56,14 @@ def show_models(models: Sequence[ListedModel]) -> None:
     if any(listed.model.price and listed.model.price.doubles_at_peak for listed in models):
         legend.append("+ doubles in peak hours")
     lines = _model_lines(models, "ABILITIES", BADGES)
-    if not fits(lines):
+    if not _fits(lines):
         lines = _model_lines(models, "CAN", [badge[0].upper() for badge in BADGES])
         legend.append(", ".join(f"{badge[0].upper()} {badge}" for badge in BADGES))
-    if not fits(lines):
+    if not _fits(lines):
         lines = [line[:4] for line in lines]
     if (catalog := current_catalog()).is_stale and any(listed.model.source == "bundled" for listed in models):
         legend.append(str(catalog.stale_hint))
-    print_columns([*lines, [], *([(note, MUTED)] for note in legend)] if legend else lines)
+    _print_columns([*lines, [], *([(note, MUTED)] for note in legend)] if legend else lines)
 
 
 def _model_lines(models: Sequence[ListedModel], abilities: str, badges: Sequence[str]) -> list[Line]:
@@ -95,7 +98,7 @@ def show_providers(providers: Sequence[ProviderInfo]) -> None:
         style = PLAIN if info.enabled else MUTED
         name = info.id if info.enabled else f"{info.id} (disabled)"
         lines.append([(name, style), (info.api, style), key_cell(info), (info.base_url or "none yet", style)])
-    print_columns(lines if fits(lines) else [[line[0], *line[2:]] for line in lines])
+    _print_columns(lines if _fits(lines) else [[line[0], *line[2:]] for line in lines])
 
 
 def show_provider(info: ProviderInfo) -> None:
@@ -113,7 +116,7 @@ def show_provider(info: ProviderInfo) -> None:
         "headers": ", ".join(f"{name}: {value}" for name, value in info.headers.items()),
         "model settings": ", ".join(info.models),
     }
-    print_columns([[(label, MUTED), value] for label, value in facts.items() if value])
+    _print_columns([[(label, MUTED), value] for label, value in facts.items() if value])
 
 
 def show_smoke_test(result: SmokeResult) -> None:
@@ -123,7 +126,7 @@ def show_smoke_test(result: SmokeResult) -> None:
     ]
     if result.ok:
         lines += [[sentence] for sentence in smoke_verdict(result)]
-    print_columns(lines)
+    _print_columns(lines)
 
 
 def show_checks(checks: Sequence[Check]) -> None:
@@ -131,7 +134,7 @@ def show_checks(checks: Sequence[Check]) -> None:
     for check in checks:
         lines.append([MARKS[check.status], check.name, check.detail])
         lines += [["", "", (hint, MUTED)] for hint in check.hint.splitlines()]
-    print_columns(lines)
+    _print_columns(lines)
 
 
 def show_inventory(items: Sequence[Item], root: Path) -> None:
@@ -140,7 +143,7 @@ def show_inventory(items: Sequence[Item], root: Path) -> None:
         for item in group:
             lines.append([STATE_MARKS[item.state], item.name, short_path(item.path, root)])
             lines += [["", "", (text, MUTED)]] if (text := remarks(item)) else []
-        print_columns(lines)
+        _print_columns(lines)
 
 
 def show_plan(plan: ImportPlan, stderr: bool) -> None:
@@ -157,14 +160,22 @@ def show_plan(plan: ImportPlan, stderr: bool) -> None:
             ]
         )
         lines += [[(f"  sends {name}: {value}", MUTED)] for name, value in provider.table.headers.items()]
-    print_columns(lines, stderr)
+    _print_columns(lines, stderr)
+
+
+def show_uploads(files: Sequence[RemoteFile]) -> None:
+    lines = [_heading("ID", "NAME", "SIZE", "EXPIRES")]
+    for file in files:
+        expiry = f"{datetime.fromtimestamp(file.expires_at):%Y-%m-%d %H:%M}" if file.expires_at else "never"
+        lines.append([file.id, file.filename, format_bytes(file.bytes), expiry])
+    _print_columns(lines)
 
 
 def _heading(*titles: str) -> Line:
     return [(title, MUTED) for title in titles]
 
 
-def print_columns(lines: Sequence[Line], stderr: bool = False) -> None:
+def _print_columns(lines: Sequence[Line], stderr: bool = False) -> None:
     """A line's last cell takes no part in the alignment, so a line of one cell is a heading.
 
     Rich's tables measure too slowly for thousands of models, and cut ids short in a pipe.
@@ -181,7 +192,7 @@ def print_columns(lines: Sequence[Line], stderr: bool = False) -> None:
     output.print(Segments(segments), crop=False)
 
 
-def fits(lines: Sequence[Line]) -> bool:
+def _fits(lines: Sequence[Line]) -> bool:
     """Whether no line would wrap. A pipe has room for anything."""
     output = console()
     return not output.is_terminal or max(map(Segment.get_line_length, _aligned(lines))) <= output.width
