@@ -10,15 +10,19 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
+from chat import SECTION
 from support.chat import call, calls, says, usage
 from support.server import Reply, Server, json_reply
 from support.streams import STREAMS
 
 from toh_cli.core.messages import AssistantMessage, Origin, Text, ToolCall, ToolResult, UserMessage
+from toh_cli.render.export import Format
 from toh_cli.sessions import store
 
 TOH = str(Path(sys.executable).with_name("toh"))
+CLIENTS = (sys.executable, str(Path(__file__).resolve().with_name("clients.py")))
 TURN = ("--model", "deepseek-official/deepseek-v4-pro", "--mode", "full")
 LINE = "some ordinary words of a source file, 缓存 and all\n"
 ORIGIN = Origin("deepseek-official", "chat_completions", "deepseek-v4-pro")
@@ -44,6 +48,8 @@ REPEATABLE = (
     "mcp list",
     "config path",
     "doctor",
+    "--complete --prov",
+    "--complete --model deep",
 )
 
 # A child inherits its parent's peak memory, so a small process does the measuring.
@@ -73,11 +79,18 @@ class Bench:
         subprocess.run(["git", "init", "-q"], check=True)
         return Path.cwd()
 
-    def time(self, name: str, *arguments: str, before: Callable[[], object] = object, input: str = "") -> str:
+    def time(
+        self,
+        name: str,
+        *arguments: str,
+        before: Callable[[], object] = object,
+        input: str = "",
+        program: tuple[str, ...] = (TOH,),
+    ) -> str:
         samples = []
         for _ in range(self._runs):
             before()
-            command = [sys.executable, "-S", "-c", STOPWATCH, TOH, *arguments]
+            command = [sys.executable, "-S", "-c", STOPWATCH, *program, *arguments]
             done = subprocess.run(
                 command, input=input, capture_output=True, text=True, start_new_session=True
             )
@@ -203,15 +216,44 @@ def sessions(bench: Bench) -> Iterator[str]:
         yield bench.time(f"`sessions list`, {count:,} sessions", "sessions", "list")
         yield bench.time(f"`sessions search`, {count:,} sessions", "sessions", "search", "absent")
         yield bench.time(f"`-c`, {count:,} sessions", *TURN, "-c", "go")
-    for size in (5 * 10**6, 5 * 10**7):
+    for size in (5 * 10**6, 10**8):
         # So large a window that the whole history is sent, as it is the worst case.
         root = bench.start_afresh(
             '[providers.deepseek-official.models."deepseek-v4-pro"]\ncontext_window = 99000000'
         )
         id = save_session(root, steps=size // 10_000)
-        for command in ("show", "export"):
-            yield bench.time(f"`sessions {command}`, {size_name(size)}", "sessions", command, id)
+        for command in ("show", *(f"export -f {format}" for format in get_args(Format))):
+            yield bench.time(f"`sessions {command}`, {size_name(size)}", "sessions", *command.split(), id)
         yield bench.time(f"`-c`, {size_name(size)} session", *TURN, "-c", "go")
+
+
+def front_ends(bench: Bench) -> Iterator[str]:
+    """The same work on a terminal, in an editor and from Python."""
+
+    def time(kinds: str, name: str, prompts: list[str], *replies: Reply, session: str = "") -> Iterator[str]:
+        play = partial(bench.server.play, *map(in_batches, replies), says("ok"))
+        for kind in kinds.split():
+            arguments = filter(None, (kind, session, "--", *prompts))
+            yield bench.time(f"{kind.capitalize()}: {name}", *arguments, before=play, program=CLIENTS)
+
+    every, asking = "terminal editor python", "editor python"
+    yield from time("editor", "`initialize`", [])
+    yield from time(every, "a plain turn", ["go"])
+    answer = "".join(SECTION.format(n=n) for n in range(1000))[:400_000]
+    yield from time(every, "a 400 KB answer", ["go"], says(answer))
+    steps = [calls(call("bash", f"c{n}", command=f"seq {n}000 {n}999")) for n in range(100)]
+    yield from time(every, "100 tool calls", ["go"], *steps)
+    yield from time(
+        asking, "a plan, approved", ["/plan go"], calls(call("exit_plan_mode", plan=answer[:20_000]))
+    )
+    question = {"question": "Which?", "options": [{"label": "A"}, {"label": "B"}]}
+    yield from time(asking, "a question", ["go"], calls(call("ask_user_question", questions=[question])))
+    yield from time(asking, "a turn and `/btw`", ["go", "/btw why?"])
+    job = call("bash", command="seq 1000000; sleep 60", background=True)
+    yield from time(asking, "a job and `/jobs`", ["go", "/jobs"], calls(job))
+    for size in (10**6, 10**8):
+        session = save_session(Path.cwd(), steps=size // 10_000)
+        yield from time(asking, f"loading a {size_name(size)} session", [], session=session)
 
 
 def setups(bench: Bench) -> Iterator[str]:
@@ -271,4 +313,7 @@ def long_turn(bench: Bench) -> Iterator[str]:
         yield bench.time(name, *TURN, "go", before=partial(script, steps))
 
 
-PROGRAMS = {group.__name__: group for group in (commands, wires, tools, sessions, setups, limits, long_turn)}
+PROGRAMS = {
+    group.__name__: group
+    for group in (commands, wires, tools, sessions, front_ends, setups, limits, long_turn)
+}

@@ -358,8 +358,25 @@ async def test_commands_are_listed_for_the_editor_and_expanded(editor, server, w
     await editor.say("/fix 12")
     assert server.posts[0].json["messages"][-1]["content"] == "Fix 12."
     (fix, *built_in), later = (update.available_commands for update in editor.of("available_commands_update"))
-    assert (fix.name, fix.description, fix.input.root.hint, len(later)) == ("fix", "Fixes.", "[issue]", 5)
+    assert (fix.name, fix.description, fix.input.root.hint, len(later)) == ("fix", "Fixes.", "[issue]", 6)
     assert [command.name for command in built_in] == ["plan", "btw", "review"]
+
+
+async def test_jobs_are_shown_with_their_output_and_stopped(server):
+    server.play(calls(call("bash", command="echo read''y; sleep 60", background=True)), says("Started."))
+    async with editor_in_process(mode="full") as editor:
+        await editor.say("/jobs")
+        await editor.say("start it")
+        assert editor.text().split() == ["There", "are", "no", "jobs.", "Started."]
+        while "\nready" not in editor.text():
+            await editor.say("/jobs")
+        assert "Job 1 is running." in editor.text()
+        editor.updates.clear()
+        await editor.say("/jobs stop 1")
+        assert "Job 1 was stopped." in editor.text()
+        for wrong in ("/jobs stop 2", "/jobs kill"):
+            assert (await failure(editor.say(wrong))).data["reason"] == "USAGE"
+    assert len(server.posts) == 2
 
 
 async def test_the_check_is_shown_with_its_verdict(server):

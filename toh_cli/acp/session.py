@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import re
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -23,9 +24,10 @@ from toh_cli.core.messages import Note, Text, UserMessage, UserPart
 from toh_cli.core.options import THINKING_LEVELS, AgentMode, Options
 from toh_cli.core.paths import relative_if_inside
 from toh_cli.core.questions import Answers, PlanRequest, PlanResponse, QuestionRequest
-from toh_cli.core.text import one_line
+from toh_cli.core.text import one_line, visible
 from toh_cli.images.store import store_image
 from toh_cli.manage.models import list_models
+from toh_cli.render.formatting import fenced
 from toh_cli.tools.attachments import attach_bytes, attach_file, attach_files, note_if_denied, warnings_about
 
 if TYPE_CHECKING:
@@ -41,7 +43,9 @@ ContentBlock = (
 )
 ConfigOption = schema.SessionConfigOptionSelect | schema.SessionConfigOptionBoolean
 
-_BUILT_IN = (PLAN, BTW, REVIEW)
+_JOBS = CommandInfo("jobs", "Show the background commands, or stop one", "[stop ID]")
+_BUILT_IN = (PLAN, BTW, REVIEW, _JOBS)
+_MAX_JOB_OUTPUT_LENGTH = 2000
 _MODES: dict[AgentMode, tuple[str, str]] = {
     "read-only": ("Read-only", "Reads the project and changes nothing."),
     "ask": ("Ask", "Asks before each edit and command."),
@@ -88,6 +92,9 @@ class EditorSession:
         command, rest = self._built_in_command(blocks)
         if command is PLAN and not rest:
             await self.set_option("mode", "plan")
+            return "end_turn"
+        if command is _JOBS:
+            await self._send(updates.message(f"\n\n{await self._jobs(rest)}\n\n"))
             return "end_turn"
         if command is BTW and self._busy.locked():
             return await self._answer_beside_the_turn(rest)
@@ -161,6 +168,19 @@ class EditorSession:
             return "cancelled"
         await self._send(updates.message(f"\n\n{answer}\n\n"))
         return "end_turn"
+
+    async def _jobs(self, typed: str) -> str:
+        """Each with the end of its output, as Markdown."""
+        if stopping := re.fullmatch(r"stop\s+(\d{1,9})", typed):
+            await self.agent.stop_job(int(stopping[1]))
+        elif typed:
+            raise TohError("USAGE", f"/jobs does not take {typed!r}.", "Use /jobs, or /jobs stop ID.")
+        listed = []
+        for job in self.agent.jobs():
+            command = visible(self.agent.redactor.redact(job.command))
+            output = (await self.agent.job_output(job.id))[-_MAX_JOB_OUTPUT_LENGTH:]
+            listed += f"Job {job.id} {job.state}.", fenced(f"$ {command}\n{output}")
+        return "\n\n".join(listed) or "There are no jobs."
 
     async def _unless_cancelled(self, work: Coroutine[Any, Any, T]) -> T | None:
         self._asides.add(task := asyncio.create_task(work))
