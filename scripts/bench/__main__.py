@@ -35,7 +35,7 @@ def main() -> None:
             if name in PARTS:
                 print_table(title, PARTS[name].measure())
                 continue
-            print(f"\n| {title} | Seconds | Peak MB |\n|---|--:|--:|")
+            print(f"\n| {title} | Seconds | CPU seconds | Peak MB |\n|---|--:|--:|--:|")
             for row in PROGRAMS[name](bench):
                 print(row, flush=True)
 

@@ -58,7 +58,8 @@ import os, sys, time
 start = time.perf_counter()
 quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
 _, status, used = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
-print(time.perf_counter() - start, used.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+megabytes = used.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+print(time.perf_counter() - start, used.ru_utime + used.ru_stime, megabytes)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
@@ -98,8 +99,8 @@ class Bench:
                 sys.exit(f"{name} failed with status {done.returncode}: {done.stderr[-500:]}")
             samples.append([float(figure) for figure in done.stdout.split()])
             self.server.received.clear()
-        seconds, megabytes = map(statistics.median, zip(*samples, strict=True))
-        return f"| {name} | {seconds:.2f} | {megabytes:.0f} |"
+        seconds, cpu, megabytes = map(statistics.median, zip(*samples, strict=True))
+        return f"| {name} | {seconds:.2f} | {cpu:.2f} | {megabytes:.0f} |"
 
     def time_turn(self, name: str, *replies: Reply, options: tuple[str, ...] = TURN, input: str = "") -> str:
         batched = [in_batches(reply) for reply in replies]

@@ -359,7 +359,7 @@ async def test_commands_are_listed_for_the_editor_and_expanded(editor, server, w
     assert server.posts[0].json["messages"][-1]["content"] == "Fix 12."
     (fix, *built_in), later = (update.available_commands for update in editor.of("available_commands_update"))
     assert (fix.name, fix.description, fix.input.root.hint, len(later)) == ("fix", "Fixes.", "[issue]", 6)
-    assert [command.name for command in built_in] == ["plan", "btw", "review"]
+    assert [command.name for command in built_in] == ["plan", "btw", "review", "jobs"]
 
 
 async def test_jobs_are_shown_with_their_output_and_stopped(server):

@@ -175,7 +175,7 @@ class EditorSession:
             await self.agent.stop_job(int(stopping[1]))
         elif typed:
             raise TohError("USAGE", f"/jobs does not take {typed!r}.", "Use /jobs, or /jobs stop ID.")
-        listed = []
+        listed: list[str] = []
         for job in self.agent.jobs():
             command = visible(self.agent.redactor.redact(job.command))
             output = (await self.agent.job_output(job.id))[-_MAX_JOB_OUTPUT_LENGTH:]

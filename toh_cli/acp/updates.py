@@ -57,7 +57,7 @@ _MAX_LIVE_OUTPUT_LENGTH = 4000  # Each update replaces the last, so only the end
 _STARTING_OVER = "\n\n*That reply failed; starting over.*\n\n"
 
 
-def _started(id: str, call: ToolCall, folder: Path) -> schema.ToolCallStart:
+def _started(id: str, call: ToolCall, folder: Path, **state: Any) -> schema.ToolCallStart:
     arguments, kind = call.parsed_arguments(), tool_for(call.name).kind
     path, line = (arguments or {}).get("path"), (arguments or {}).get("offset")
     locations = None
@@ -69,9 +69,9 @@ def _started(id: str, call: ToolCall, folder: Path) -> schema.ToolCallStart:
         title=describe_call(call),
         name=call.name,
         kind=kind,
-        status="pending",
         locations=locations,
         raw_input=arguments,
+        **state,
     )
 
 
@@ -80,15 +80,17 @@ def running(id: str, output: str = "") -> schema.ToolCallProgress:
     return schema.ToolCallProgress(tool_call_id=id, status="in_progress", content=content)
 
 
-def _finished(id: str, result: ToolResult, folder: Path) -> schema.ToolCallProgress:
-    outcome = f"({describe_outcome(result)})" if result.exit_code or result.state else ""
-    text = f"{result.shown}\n{outcome}".strip("\n")
+def _outcome(result: ToolResult | None, folder: Path) -> dict[str, Any]:
+    """The fields that say how a call ended. A toh that was killed leaves one without a result."""
+    if result is None:
+        return {"status": "failed"}
+    ending = f"({describe_outcome(result)})" if result.exit_code or result.state else ""
+    text = f"{result.shown}\n{ending}".strip("\n")
     is_markdown = result.status == "ok" and tool_for(result.name).result_view == "markdown"
-    return schema.ToolCallProgress(
-        tool_call_id=id,
-        status="completed" if result.status == "ok" else "failed",
-        content=[*_diffs(result.changes, folder)] or [markdown(text) if is_markdown else _verbatim(text)],
-    )
+    return {
+        "status": "completed" if result.status == "ok" else "failed",
+        "content": [*_diffs(result.changes, folder)] or [markdown(text) if is_markdown else _verbatim(text)],
+    }
 
 
 def _searched(id: str, search: Search) -> schema.ToolCallStart:
@@ -183,9 +185,8 @@ class UpdateMapper:
             for part in section.parts:
                 match section.kind, part:
                     case _, Call(call, result):
-                        yield _started(id := self._unique(call.id), call, self.folder)
-                        failed = schema.ToolCallProgress(tool_call_id=id, status="failed")
-                        yield _finished(id, result, self.folder) if result else failed
+                        outcome = _outcome(result, self.folder)
+                        yield _started(self._unique(call.id), call, self.folder, **outcome)
                     case "prompt", Text() | Note() | Image():
                         yield schema.UserMessageChunk(content=_prompt_block(part))
                     case "summary", Text(text):
@@ -233,12 +234,12 @@ class UpdateMapper:
         match event:
             case events.ToolCallStarted(call):
                 self._open[task, call.id] = opened = _OpenCall(self._unique(call.id), call.name)
-                yield _started(opened.id, call, self.folder)
+                yield _started(opened.id, call, self.folder, status="pending")
             case events.ToolCallProgress(id, text) if open_call := self._open.get((task, id)):
                 open_call.output = (open_call.output + text)[-_MAX_LIVE_OUTPUT_LENGTH:]
                 yield running(open_call.id, open_call.output)
             case events.ToolCallFinished(result) if ended := self._open.pop((task, result.call_id), None):
-                yield _finished(ended.id, result, self.folder)
+                yield schema.ToolCallProgress(tool_call_id=ended.id, **_outcome(result, self.folder))
             case events.WebSearched(search):
                 yield _searched(self._unique("search"), search)
 

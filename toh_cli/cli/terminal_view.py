@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.live import Live
@@ -15,7 +15,7 @@ from toh_cli.core.messages import Message
 from toh_cli.render.feed import Feed, FrameThrottle, step_blocks
 from toh_cli.render.formatting import format_seconds
 from toh_cli.render.history import is_shown, steps_of
-from toh_cli.render.rows import ACCENT, MUTED, Row, Spans, rows_of, segments_of
+from toh_cli.render.rows import ACCENT, MUTED, Row, Spans, rows_of, segments_of, text_of
 from toh_cli.sessions.session import Summary
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -82,8 +82,7 @@ class TerminalView:
     def _draw(self) -> None:
         _, committed, live = self._feed.take()
         width, height = self._console.size
-        # Left to the terminal's own wrapping, a long command can be copied in one piece.
-        rows = _unwrapped(rows_of(committed, width, at_top=self._at_top), lambda row: row.band == "code")
+        rows = _with_code_unwrapped(rows_of(committed, width, at_top=self._at_top))
         self._at_top = self._at_top and not rows
         self._tail.segments = []
         if self._live:
@@ -109,14 +108,21 @@ def print_messages(messages: Iterable[Message | Summary]) -> None:
     steps = steps_of(filter(is_shown, messages))
     for index, block in enumerate(block for step in steps for block in step_blocks(step, "")):
         rows = rows_of([block], out.width, at_top=not index, expanded=True)
-        lines = _unwrapped(rows, lambda row: row.band == "code" or not out.is_terminal)
-        out.print(Segments(segments_of(lines)), crop=False)
+        if out.is_terminal:
+            out.print(Segments(segments_of(_with_code_unwrapped(rows))), crop=False)
+        else:  # No line is wrapped. Rich is slow over many lines, even without styles.
+            print("".join(map(_plain, rows)).removeprefix("\n"))
 
 
-def _unwrapped(rows: Iterable[Row], applies: Callable[[Row], bool]) -> list[Row]:
+def _plain(row: Row) -> str:
+    return row.joiner + text_of([*row.margin, *row.body] if row.joiner == "\n" else row.body)
+
+
+def _with_code_unwrapped(rows: Iterable[Row]) -> list[Row]:
+    """Left to the terminal's own wrapping, a long command can be copied in one piece."""
     lines: list[tuple[Spans, list[Segment]]] = []
     for row in rows:
-        if lines and row.joiner != "\n" and applies(row):
+        if lines and row.joiner != "\n" and row.band == "code":
             lines[-1][1].extend((Segment(row.joiner), *row.body))
         else:
             lines.append((row.margin, list(row.body)))

@@ -197,7 +197,8 @@ def _lines(text: str, room: int, words: bool) -> Iterator[tuple[int, int]]:
     start = 0
     for line in text.split("\n"):
         stop = start + len(line)
-        while (end := _fit(text, start, stop, room)) < stop:
+        is_short = len(line) <= room and (line.isascii() or cell_len(line) <= room)
+        while not is_short and (end := _fit(text, start, stop, room)) < stop:
             space = text.rfind(" ", start + (1 if words else room * 2 // 3), end + 1)
             # Scripts with wide characters have no spaces, and break anywhere.
             if space < 0 or (space < end and get_character_cell_size(text[end]) == 2):
