@@ -13,7 +13,8 @@ from support.tools import add_worktree, git, make_files
 from support.waiting import PATIENCE
 
 from toh_cli.core.events import ApprovalResponse, ToolCallProgress
-from toh_cli.core.secrets import MASK, is_credential_variable
+from toh_cli.core.secret_patterns import is_credential_variable
+from toh_cli.core.secrets import MASK
 
 SECRET = "Qm7Zx2Lw9Vt4Rz8Kp3Wn6Hd5"
 OTHER = "b4f09a7c31de52a8c6e1d07f"

@@ -174,6 +174,43 @@ async def test_a_secret_file_is_readable_only_if_git_tracks_it(auto, workspace):
         assert (result.status, "hunter2" in result.output) == ("error", False)
 
 
+PACKS_A_SECRET = [
+    "gzip -c app/prod.env | base64",
+    "cd app && cat *.env | xz | xxd",
+    "bzip2 < app/prod.env | od -c",
+    "tar cz . | base64 -w0",
+    "git ls-files | tar czT - | base64",
+    "git archive --format=zip HEAD | base64",
+    "git show HEAD:app/prod.env | gzip | hexdump -C",
+    "openssl enc -aes-256-cbc -a -k x -in app/prod.env",
+    "gpg -ca -o - app/prod.env",
+    "base32 app/prod.env",
+    "cat made-earlier.tgz | base64",
+]
+PACKS_NONE = [
+    "tar czf dist.tgz . && tar tzf dist.tgz",
+    "tar cz src | base64",
+    "gzip -c src/a.py | xxd; echo aGk= | base64 -d",
+    "base64 app/prod.env; xxd app/prod.env",
+    "openssl rand -base64 12; pytest . -k base64",
+    "openssl enc -aes-256-cbc -k x -in app/prod.env -out prod.enc",
+    "git log -p | cut -c1-20",
+    "gzip -c local.env | base64",
+]
+
+
+@needs_sandbox
+async def test_a_command_that_would_print_a_tracked_secret_in_packed_form_asks(open_tools, workspace):
+    commit(workspace, {"app/prod.env": "TOKEN=hunter22", "src/a.py": ""})
+    make_files(workspace, {"local.env": "TOKEN=hunter33"})
+    tools = open_tools("auto")
+    assert "may print app/prod.env in a form" in (await tools("bash", command=PACKS_A_SECRET[0])).output
+    await tools("bash", command="git log -p")
+    assert list(filter(tools.permissions.concern_in_sandbox, PACKS_A_SECRET + PACKS_NONE)) == PACKS_A_SECRET
+    await tools.permissions.add_rule("read:app/prod.env", print, save=False)
+    assert not any(map(tools.permissions.concern_in_sandbox, PACKS_A_SECRET))
+
+
 @needs_sandbox
 async def test_a_secret_file_that_a_command_made_is_readable_until_the_user_fills_it_in(
     open_tools, workspace

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import pwd
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -67,6 +68,19 @@ def codex_dir() -> Path:
 @_cached
 def worktrees_dir() -> Path:
     return real_path(data_dir() / "worktrees")
+
+
+def home_folders() -> list[Path]:
+    """`HOME`, and the account's own where that differs. A system account's, such as /usr/sbin, is none."""
+    homes = [Path.home()]
+    with suppress(KeyError):
+        homes.append(Path(pwd.getpwuid(os.getuid()).pw_dir))
+    system = ("/", "/usr/sbin", "/usr/bin", "/bin", "/sbin", "/tmp")
+    return [home for home in dict.fromkeys(homes) if home.is_absolute() and str(home) not in system]
+
+
+def holds_home(folder: Path) -> bool:
+    return folder == folder.parent or any(is_within(real_path(home), folder) for home in home_folders())
 
 
 def real_path(path: str | Path) -> Path:

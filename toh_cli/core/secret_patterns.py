@@ -25,6 +25,9 @@ _DESCRIPTIVE_WORD = (
     r"|region|issuer|audience|scope|version|length|size|limit|ttl|timeout|second|minute|hour|day|expiry"
     r"|expire|expiration|enabled|disabled|required|ref|sha|commit|digest)s?"
 )
+_NOT_CREDENTIALS = r"PWD|GIT_CONFIG_KEY_\d+|(\w+_)?(CACHE|SORT|PARTITION)_KEY"
+_PASSWORD_SETTING = r"(?i)(password|;pwd|accountkey|accesskey)=\S"  # In a connection string, or options.
+_SWITCH = r"(?i)\d{,3}|true|false|yes|no|on|off|none"
 # What tutorials and local set-ups use in place of a password, and what such stand-ins are made of.
 _STOCK_WORD = (
     "a|access|admin|an|api|app|auth|bar|basic|baz|change|changed|client|credential|credentials|database|"
@@ -118,6 +121,16 @@ def names_credential(name: str, value: str) -> bool:
     if re.fullmatch(_DESCRIPTIVE_WORD, words[-1]) and words[-2:] != ("secret", "id"):
         return False
     return looks_random(value) or bool(re.fullmatch(r"(?=.*\d)[A-Za-z][^\s_./:,-]{7,}", value))
+
+
+@lru_cache(maxsize=1024)  # Each sandboxed command asks about the whole environment.
+def is_credential_variable(name: str, value: str) -> bool:
+    """Whether an environment variable holds a credential, by its name or by the shape of its value."""
+    if any(shaped_secrets(value)) or re.search(_PASSWORD_SETTING, value):
+        return True
+    if not names_credential(name, value) or re.fullmatch(_NOT_CREDENTIALS, name):
+        return False
+    return not (re.fullmatch(_SWITCH, value.strip()) or is_path(value))
 
 
 def looks_random(text: str) -> bool:

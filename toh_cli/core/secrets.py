@@ -15,9 +15,6 @@ _MIN_LENGTH = 8
 # What people give a server that wants no key: one word, or one of these. Masking it would garble prose.
 _PLACEHOLDER = re.compile(r"[a-z]{,12}|lm-studio|not-needed|not-required")
 _SAFE_PREFIX = 3  # So many of a key's first characters, such as "sk-", give nothing away.
-_NOT_CREDENTIALS = r"PWD|GIT_CONFIG_KEY_\d+|(\w+_)?(CACHE|SORT|PARTITION)_KEY"
-_PASSWORD_SETTING = r"(?i)(password|;pwd|accountkey|accesskey)=\S"  # In a connection string, or options.
-_SWITCH = r"(?i)\d{,3}|true|false|yes|no|on|off|none"
 # Fields that identify a record or link it to another. They are toh's own words, or the provider's ids.
 _STRUCTURAL_FIELDS = frozenset(
     {"id", "call_id", "name", "tool", "kind", "turn", "origin", "stop", "status", "media_type", "seen"}
@@ -32,17 +29,6 @@ def mask_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
         pieces += [text[position:start], MASK]
         position = end
     return "".join([*pieces, text[position:]])
-
-
-def is_credential_variable(name: str, value: str) -> bool:
-    """Whether an environment variable holds a credential, by its name or by the shape of its value."""
-    from toh_cli.core import secret_patterns as patterns
-
-    if any(patterns.shaped_secrets(value)) or re.search(_PASSWORD_SETTING, value):
-        return True
-    if not patterns.names_credential(name, value) or re.fullmatch(_NOT_CREDENTIALS, name):
-        return False
-    return not (re.fullmatch(_SWITCH, value.strip()) or patterns.is_path(value))
 
 
 class Secret:

@@ -22,7 +22,7 @@ from toh_cli.images import IMAGE_SUFFIXES, MAX_SOURCE_BYTES, MIB
 from toh_cli.images.store import looks_like_image, store_image
 from toh_cli.providers.route import Route
 from toh_cli.tools.permissions.paths import PathPolicy
-from toh_cli.tools.permissions.rules import DenyRules, parse_rule
+from toh_cli.tools.permissions.rules import parse_rule
 
 CLOSING_PUNCTUATION = ".,;:!?)]}>\"'）」"
 
@@ -234,6 +234,8 @@ def _folder_listing(folder: Path, name: str, is_denied: Callable[[Path], object]
 
 
 def _denying_rule(root: Path, deny: Sequence[str]) -> Callable[[Path], str]:
+    from toh_cli.tools.permissions.deny import DenyRules
+
     written = (*((text, root) for text in deny), *deny_rules(root))
     rules = DenyRules([(parse_rule(text), folder) for text, folder in written], PathPolicy(root))
     return partial(rules.for_path, "read")

@@ -9,6 +9,7 @@ import shlex
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -234,6 +235,8 @@ class _Run:
         if self._arguments.unsandboxed and not permissions.only_reads(command, sandboxed=False):
             why = "outside the sandbox" if mode == "auto" else ""
         elif mode == "auto" and not self._arguments.unsandboxed:
+            if concern := permissions.concern_in_sandbox(command):
+                await self._context.require_permission("command", command, concern)
             why = await self._confine(launch, is_writable=True)
         elif mode != "full" and permissions.only_reads(command, sandboxed=True):
             await self._confine(launch, is_writable=False)
@@ -267,7 +270,9 @@ class _Run:
             return f"there is no sandbox: {reason}"
         if is_writable:
             self._confined, explainer, told = confined, confined.explainer, context.workspace.told_withheld
-            explainer.can_leave = context.permissions.could_leave_sandbox(context.request("command", command))
+            explainer.can_leave = partial(
+                context.permissions.could_leave_sandbox, context.request("command", command)
+            )
             withheld = {*map(str, explainer.files), *explainer.variables}
             explainer.is_news = not withheld <= told
             told |= withheld

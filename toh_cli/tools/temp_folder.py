@@ -9,8 +9,10 @@ import re
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from toh_cli.core.paths import real_path
@@ -30,29 +32,47 @@ def is_free_in_tmp(path: Path) -> bool:
     return name_in_tmp(path)[:1] not in ("", ".") and not os.path.lexists(TMP / name_in_tmp(path))
 
 
+def _remove_folder(top: Path) -> None:
+    """With the folders in it that may not be written, as Go makes them."""
+    from shutil import rmtree
+
+    for parent, names, _ in os.walk(top):
+        for folder in filterfalse(os.path.islink, (os.path.join(parent, name) for name in names)):
+            with suppress(OSError):
+                os.chmod(folder, 0o700)
+    rmtree(top, ignore_errors=True)
+
+
 class TempFolder:
-    def __init__(self, *, may_stay: bool = False) -> None:
-        self.stays = False  # Set, with `may_stay`, once a job that uses it is left running.
-        self._may_stay = may_stay
+    def __init__(self) -> None:
         self.shared: set[str] = set()  # The entries of the real /tmp that calls outside the sandbox made.
         self.mounted: set[str] = set()  # Those that are only mount points here, such as a workspace in /tmp.
         self._path: Path | None = None
         self._lock = threading.Lock()
-        self._cleanup = ExitStack()
 
     @property
     def path(self) -> Path:
         """Made on first use. Its parent is toh's own, and out of a command's reach."""
-        import tempfile
-
         with self._lock:
-            if not self._path and self._may_stay:  # A TemporaryDirectory cannot be kept.
+            if not self._path:
+                import tempfile
+
                 self._path = real_path(tempfile.mkdtemp(prefix="toh-")) / "tmp"
-            elif not self._path:
-                folder = tempfile.TemporaryDirectory(prefix="toh-", ignore_cleanup_errors=True)
-                self._path = real_path(self._cleanup.enter_context(folder)) / "tmp"
-            self._path.mkdir(parents=True, exist_ok=True)  # The system may have cleaned it away.
+                self._remove = weakref.finalize(self, _remove_folder, self._path.parent)
+            if not os.path.isdir(self._path):  # Also if the system has cleaned it away.
+                self._path.mkdir(parents=True, exist_ok=True)
             return self._path
+
+    def keep(self) -> Path:
+        """Leave it in place for a job that runs on. Returns its parent."""
+        parent = self.path.parent
+        self._remove.detach()
+        return parent
+
+    def close(self) -> None:
+        if self._path:
+            self._remove()
+            self._path = None
 
     def holds(self, path: Path) -> bool:
         if self._path and path.is_relative_to(self._path):
@@ -114,14 +134,6 @@ class TempFolder:
                     status = os.lstat(TMP / name)
                     if status.st_uid == os.geteuid() and status.st_ctime_ns >= started:
                         self.shared.add(name)
-
-    def close(self) -> None:
-        if self._path and self._may_stay and not self.stays:
-            import shutil
-
-            shutil.rmtree(self._path.parent, ignore_errors=True)
-        self._cleanup.close()
-        self._path = None
 
     def _is_linked(self, name: str) -> bool:
         return os.path.islink(TMP / name) and os.readlink(TMP / name) == str(self.path / name)

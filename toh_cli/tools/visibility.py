@@ -4,13 +4,12 @@ Everything else is hidden from sandboxed commands, and needs approval in the fil
 """
 
 import os
-import pwd
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from toh_cli.core.paths import is_within, real_path
+from toh_cli.core.paths import home_folders, is_within, real_path
 
 _SYSTEM = """
     /usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /sys /var/lib /var/cache /snap /nix /gnu
@@ -44,11 +43,10 @@ _IN_PARENTS = """
     .cargo/config.toml node_modules
 """
 # These name where the user has been, or keeps settings and logins.
-_PERSONAL_VARIABLE = re.compile(
-    r"_|(OLD)?PWD|CDPATH|INIT_CWD|(BASH_)?ENV|ZDOTDIR|MAIL|TE?MP(DIR)?|XDG_\w+_(HOME|DIR)|\w*HIST\w*"
+_PERSONAL_VARIABLE = (
+    r"(?i)_|(OLD)?PWD|CDPATH|INIT_CWD|(BASH_)?ENV|ZDOTDIR|MAIL|TE?MP(DIR)?|XDG_\w+_(HOME|DIR)|\w*HIST\w*"
     r"|(TOH|DIRENV|SSH|TMUX|DBUS|DOCKER|GH|AZURE|CODEX|CLAUDE)(_\w*)?|CLOUDSDK_CONFIG|AWS_CONFIG_FILE"
-    r"|GNUPGHOME|KUBECONFIG|NETRC|KRB5\w+|\w*(AUTH|CREDENTIAL|PASS|SECRET|TOKEN|KEY|USERCONFIG)\w*",
-    re.IGNORECASE,
+    r"|GNUPGHOME|KUBECONFIG|NETRC|KRB5\w+|\w*(AUTH|CREDENTIAL|PASS|SECRET|TOKEN|KEY|USERCONFIG)\w*"
 )
 _SHARED_FOLDERS = r"/(tmp|var|var/tmp|home|mnt|mnt/\w|media|srv|Users|Volumes|private/tmp|(proc|dev)(/.*)?)"
 _RUNTIME_FOLDERS = r"/run(/user(/\d+)?)?"
@@ -64,15 +62,6 @@ _FILES_IN_GIT_SETTINGS = r'(?im)^\s*(?:path|excludesfile|attributesfile|template
 
 def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-
-
-def home_folders() -> list[Path]:
-    """`HOME`, and the account's own where that differs. A system account's, such as /usr/sbin, is none."""
-    homes = [Path.home()]
-    with suppress(KeyError):
-        homes.append(Path(pwd.getpwuid(os.getuid()).pw_dir))
-    system = ("/", "/usr/sbin", "/usr/bin", "/bin", "/sbin", "/tmp")
-    return [home for home in dict.fromkeys(homes) if home.is_absolute() and str(home) not in system]
 
 
 def is_too_broad(folder: Path) -> bool:
@@ -142,7 +131,7 @@ class Visibility:
 
     def _from_variables(self) -> Iterator[Path]:
         for name, value in os.environ.items():
-            if "/" in value and name != "PATH" and not _PERSONAL_VARIABLE.fullmatch(name):
+            if "/" in value and name != "PATH" and not re.fullmatch(_PERSONAL_VARIABLE, name):
                 in_options = re.findall(r"(?:^|[\s=]|-[IL])(/[^\s:,'\"]+)", value)
                 for path in map(Path, filter(os.path.isabs, {*value.split(os.pathsep), *in_options})):
                     if not is_within(real_path(path), Path("/run")):

@@ -68,8 +68,7 @@ class Workspace:
         self.watchdog = Watchdog()
         self.jobs = Jobs(outlive_toh=keeps_jobs)
         self.parent: Workspace | None = None  # A subagent's shares the file trees of this one.
-        self._trees: dict[Path, FileTree] = {}
-        self.temp = TempFolder(may_stay=keeps_jobs)  # The path policy holds the main agent's.
+        self.temp = TempFolder()  # The path policy holds the main agent's.
         self.told_withheld: set[str] = set()  # The variables and files that the model knows of.
         self.variables: dict[str, str] = {}  # What the trusted settings set for commands and hooks.
         self._guarded_files: dict[Path, GuardedFiles] = {}
@@ -93,11 +92,10 @@ class Workspace:
     @cached_property
     def result_redactor(self) -> ResultRedactor:
         from toh_cli.tools.masking import ResultRedactor
-        from toh_cli.tools.masking.sources import SecretSources
 
         if self.parent:
             return self.parent.result_redactor
-        return ResultRedactor(self.redactor, SecretSources(self.root, self.guarded_files))
+        return ResultRedactor(self.redactor, self.root, self.guarded_files)
 
     @cached_property
     def saved_outputs(self) -> SavedOutputs:
@@ -111,18 +109,19 @@ class Workspace:
 
     def tree(self, root: Path) -> FileTree:
         """The one list of a folder's paths, for all who would otherwise walk it."""
-        from toh_cli.core.file_tree import FileTree
-
-        if self.parent:
-            return self.parent.tree(root)
-        if root not in self._trees:  # Two threads may get here, and the second tree is dropped unused.
-            self._cleanup.callback(self._trees.setdefault(root, FileTree(root)).close)
-        return self._trees[root]
+        return self.guarded_files(root).tree
 
     def guarded_files(self, root: Path) -> GuardedFiles:
         if self.parent:
             return self.parent.guarded_files(root)
-        return self._guarded_files.setdefault(root, GuardedFiles(self.tree(root)))
+        if root not in self._guarded_files:
+            from toh_cli.core.file_tree import FileTree
+
+            # Two threads may get here, and the second tree is dropped unused.
+            self._cleanup.callback(
+                self._guarded_files.setdefault(root, GuardedFiles(FileTree(root))).tree.close
+            )
+        return self._guarded_files[root]
 
     def secret_files(self, policy: PathPolicy) -> list[Path]:
         """Those of the repository and the added folders. This blocks, but is cheap after the first call."""
@@ -152,8 +151,7 @@ class Workspace:
         if not (self.jobs.outlive_toh and job.can_detach):
             await job.stop()
             return f"Stopped {job}."
-        self.temp.stays = True
-        await job.detach(log := self.temp.path.with_name(f"job-{job.number}.log"))
+        await job.detach(log := self.temp.keep() / f"job-{job.number}.log")
         network = " It is in the sandbox, with no network." if job.process.launch.ends_children else ""
         return f"Left {job} running as process group {job.process.group}. Its output goes to {log}.{network}"
 

@@ -6,21 +6,23 @@ import re
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 from toh_cli.core.file_tree import is_recent
 from toh_cli.core.git import git_folders, query_git
 from toh_cli.core.paths import claude_dir, codex_dir, real_path, repository_root, stamp_of
-from toh_cli.core.secrets import is_credential_variable
+from toh_cli.core.secret_patterns import is_credential_variable
 from toh_cli.tools.masking import parsing
-from toh_cli.tools.masking.parsing import KnownSecrets, SecretFragments, SecretValue
 from toh_cli.tools.permissions.paths import GuardedFiles, PathPolicy
 
 _MAX_NAMED_FILES = 300
+_MAX_FOLDERS = 10
+_SMALL = 64_000  # A file or an output of this size can be looked through without a thread.
 _AGENT_SETTINGS = (".mcp.json", ".claude/settings.json", ".claude/settings.local.json", ".codex/config.toml")
 _PUBLIC_FILES = r".*\.pub|known_hosts.*|authorized_keys"
 _WORD = r"""[^\s"'`;&|<>()=,]{1,300}"""
@@ -36,7 +38,7 @@ _GIT_THAT_PRINTS_FILES = (
 # A script can run git too, so its history is also read once output has what looks like a credential.
 _ASSIGNED_CREDENTIAL = ("TOKEN", "SECRET", "PASSWORD", "_KEY", 'token"', 'secret"', 'password"', "token =")
 
-MAX_FILE_BYTES = 4 * 2**20
+_MAX_FILE_BYTES = 4 * 2**20
 _SECONDS_FOR_COMMITS = 2.0  # In one call. The newest come first, and the next call goes on from there.
 _MAX_COMMITS = 100_000
 _BATCH = 1000
@@ -44,56 +46,67 @@ _CHANGE = rb":+(?:\d+ )+((?:[0-9a-f]{40,} )+)[A-Z]+\0([^\0]+)"
 _STAGED = rb"\d+ ([0-9a-f]+) \d\t([^\0]+)"
 
 
-class SecretSources:
-    """`update` blocks. A secret is never forgotten, since logs and copies outlast the file."""
+# Why a file is read. Of an ordinary one the private keys count, and the tokens too if a call names it,
+# since a command may change their shape.
+_Reason = Literal["secret", "named", "printed"]
 
-    def __init__(self, root: Path, guarded_files: Callable[[Path], GuardedFiles]) -> None:
-        self.values = KnownSecrets()
-        self.fragments = SecretFragments()
+
+class SecretSources:
+    """Gives `learn` what it finds. A secret is never forgotten, since logs and copies outlast the file."""
+
+    def __init__(
+        self,
+        root: Path,
+        guarded_files: Callable[[Path], GuardedFiles],
+        learn: Callable[[set[parsing.SecretValue]], None],
+    ) -> None:
         self.variable_names: set[str] = set()
         self._root = root
         self._guarded_files = guarded_files
-        self._secret_files: list[str] = []
-        self._marks: dict[Path, int] = {}  # Of each folder's tree, when its secret files were last read.
-        self._policy: PathPolicy | None = None
+        self._learn = learn
         self._lock = threading.Lock()
+        self._policy: PathPolicy | None = None
+        self._marks: dict[Path, int] = {}  # Of each folder's tree, when its secret files were last listed.
+        self._secret_files: list[str] = []
         self._variables: set[tuple[bytes, bytes]] = set()
-        self._stamps: dict[tuple[str, bool, bool], int] = {}
+        self._versions: dict[tuple[str, _Reason], int] = {}  # A file's stamp, or a recent one's hash.
         self._parsed: dict[int, bool] = {}  # Whether each text, by its hash, had values.
         self._files_with_secrets: set[Path] = set()
-        self._histories: dict[Path, SecretHistory] = {}
+        self._histories: dict[Path, _History] = {}
 
     def is_current(self, policy: PathPolicy) -> bool:
         """Whether no file of the workspace has changed since the last update, which was for `policy`."""
-        trees = (self._guarded_files(top).tree for top in _checkouts(policy))
         return policy is self._policy and all(
-            tree.is_unchanged_since(self._marks.get(tree.root, -1)) for tree in trees
+            self._guarded_files(top).tree.is_unchanged_since(self._marks.get(top, -1))
+            for top in _checkouts(policy)
         )
 
-    def update(self, policy: PathPolicy, call: str, output: str, paths: Iterable[Path]) -> None:
-        """Take in what has changed, and what the text of a call, its output or `paths` lead to."""
+    def has_news(self, policy: PathPolicy, call: str, output: str, paths: Sequence[Path]) -> bool:
+        """False if it is known at once that `update` would find nothing."""
+        return (
+            len(call) + len(output) > _SMALL
+            or "*" in call
+            or "diff --" in output
+            or _may_show_history(call, output)
+            or not self.is_current(policy)
+            or not self._variables.issuperset(os.environb.items())
+            or not all(self._is_read(*file) for file in self._files(call, output, paths))
+            or self._lock.locked()
+        )
+
+    def update(self, policy: PathPolicy, call: str, output: str, paths: Sequence[Path]) -> None:
+        """Take in what has changed, and what the text of a call, its output or `paths` lead to. It blocks."""
         with self._lock:
             self._read_environment()
-            self._read_secret_files(policy)
-
-            def is_secret(path: str) -> bool:
-                return any(map(policy.is_secret, (self._root / path, policy.follow(self._root / path))))
-
-            words = _words(call)
-            folders = [str(self._root), *filter(os.path.isdir, self._paths(words, [str(self._root)]))][:10]
-            hits = re.findall(_FILE_OF_HIT, f"\n{output}")
-            for path in self._paths(words, folders):
-                self._read_file(path, is_secret, may_be_changed=True)
-            for path in (*map(str, paths), *self._paths(dict.fromkeys(hits), folders)):
-                self._read_file(path, is_secret)
-            runs_git = re.search(_GIT_THAT_PRINTS_FILES, call)
-            if runs_git or any(sign in output for sign in _ASSIGNED_CREDENTIAL):
-                named = [word for word in words if ":" in word and is_secret(word.rpartition(":")[2])]
-                self._read_history(policy, folders, named)
-                if runs_git and not all(history.is_complete for history in self._histories.values()):
-                    self._learn(parsing.random_credentials(output))
+            if not self.is_current(policy):
+                self._list_secret_files(policy)
+            for path, reason in self._files(call, output, paths):
+                if not self._is_read(path, reason):
+                    self._read_file(path, reason, policy)
+            if _may_show_history(call, output):
+                self._read_history(call, output, policy)
             for name, hunks in re.findall(_FILE_IN_DIFF, output) if "diff --" in output else ():
-                for side in _SIDES_OF_DIFF if is_secret(name) else ():
+                for side in _SIDES_OF_DIFF if self._is_secret(name, policy) else ():
                     self._parse("\n".join(re.findall(side, hunks)))
             policy.files_with_secrets = frozenset(self._files_with_secrets)
             policy.committed_secrets = {
@@ -101,11 +114,6 @@ class SecretSources:
                 for repository, history in self._histories.items()
                 if history.is_complete
             }
-
-    def _learn(self, values: set[SecretValue]) -> None:
-        for value in values:
-            if self.values.add(value) and not value.only_after:
-                self.fragments.add(value.text)
 
     def _read_environment(self) -> None:
         for variable in set(os.environb.items()) - self._variables:
@@ -115,59 +123,67 @@ class SecretSources:
                 self.variable_names.add(name)
                 self._learn(parsing.values_of_variable(name, value))
 
-    def _read_secret_files(self, policy: PathPolicy) -> None:
-        marks = self._marks
-        if not self.is_current(policy):
-            guarded = list(map(self._guarded_files, _checkouts(policy)))
-            marks = {each.tree.root: each.tree.mark() for each in guarded}
-            self._secret_files = [str(file) for each in guarded for file in each.secret_files(policy)]
-            for settings in filter(os.path.isfile, _settings_files(policy)):
-                with suppress(OSError):
-                    self._learn(parsing.credentials_in_settings(_read_start(settings)))
-        for name in self._secret_files:  # Every time, since one can be a link out of the workspace.
-            self._read_file(name, None)
+    def _list_secret_files(self, policy: PathPolicy) -> None:
+        guarded = list(map(self._guarded_files, _checkouts(policy)))
+        marks = {each.tree.root: each.tree.mark() for each in guarded}
+        self._secret_files = [str(file) for each in guarded for file in each.secret_files(policy)]
+        for settings in filter(os.path.isfile, _settings_files(policy)):
+            with suppress(OSError):
+                self._learn(parsing.credentials_in_settings(_read_start(settings)))
         self._marks, self._policy = marks, policy
 
-    def _paths(self, words: Iterable[str], folders: list[str]) -> Iterator[str]:
-        """What the words could mean to a shell in any of the folders."""
-        expanded = (os.path.expanduser(os.path.expandvars(word)) for word in islice(words, _MAX_NAMED_FILES))
-        for path in {os.path.join(folder, word) for word in expanded for folder in folders}:
-            is_pattern = 0 < path.count("*") < 4 and not os.path.lexists(path)
-            yield from islice(glob.iglob(path), _MAX_NAMED_FILES) if is_pattern else [path]
+    def _files(self, call: str, output: str, paths: Sequence[Path]) -> Iterator[tuple[str, _Reason]]:
+        """The secret ones come every time, since one can be a link out of the workspace."""
+        words, folders = _words(call), self._folders(call)
+        hits = islice(dict.fromkeys(re.findall(_FILE_OF_HIT, f"\n{output}")), _MAX_NAMED_FILES)
+        yield from ((path, "secret") for path in self._secret_files)
+        yield from ((path, "named") for path in _expanded(words, folders))
+        yield from ((str(path), "printed") for path in paths)
+        yield from ((os.path.join(folder, hit), "printed") for hit in hits for folder in folders)
 
-    def _read_file(
-        self, path: str, is_secret: Callable[[str], bool] | None, *, may_be_changed: bool = False
-    ) -> None:
-        """Without `is_secret`, it is known to be.
+    def _folders(self, call: str) -> list[str]:
+        """Those that it may work in."""
+        root = str(self._root)
+        return [root, *filter(os.path.isdir, _expanded(_words(call), [root]))][:_MAX_FOLDERS]
 
-        Of an ordinary file the private keys count, and the tokens if a command may change their shape.
-        """
-        with suppress(OSError, ValueError):
-            status = os.stat(path)
-            key, stamp = (path, not is_secret, may_be_changed), stamp_of(status)
-            if not stat.S_ISREG(status.st_mode) or not status.st_size or self._stamps.get(key) == stamp:
-                return
-            data = _read_start(path)
-            if (not is_secret or is_secret(path)) and not re.fullmatch(_PUBLIC_FILES, os.path.basename(path)):
+    def _is_secret(self, name: str, policy: PathPolicy) -> bool:
+        return policy.is_secret(path := self._root / name) or policy.is_secret(policy.follow(path))
+
+    def _is_read(self, path: str, reason: _Reason) -> bool:
+        """Also true if there is nothing to read."""
+        try:
+            status, known = os.stat(path), self._versions.get((path, reason))
+            if not stat.S_ISREG(status.st_mode) or not status.st_size or known == stamp_of(status):
+                return True
+            return known is not None and status.st_size <= _SMALL and known == hash(_read_start(path))
+        except (OSError, ValueError):
+            return True
+
+    def _read_file(self, path: str, reason: _Reason, policy: PathPolicy) -> None:
+        with suppress(OSError):
+            status, data = os.stat(path), _read_start(path)
+            is_secret = reason == "secret" or self._is_secret(path, policy)
+            if is_secret and not re.fullmatch(_PUBLIC_FILES, os.path.basename(path)):
                 self._parse_file(real_path(path), data)
             elif b"PRIVATE KEY" in data or b"Private-Lines" in data:
                 self._learn(parsing.private_key_values(parsing.decode(data)))
-            elif may_be_changed:
+            elif reason == "named":
                 self._learn(parsing.token_values(parsing.decode(data)))
-            if not is_recent(status):
-                self._stamps[key] = stamp
+            self._versions[path, reason] = hash(data) if is_recent(status) else stamp_of(status)
 
-    def _read_history(self, policy: PathPolicy, folders: list[str], named: list[str]) -> None:
-        repositories = {repository_root(folder) for folder in (*map(real_path, folders), *policy.roots)}
-        for repository in filter(None, repositories):
-            if repository not in self._histories:
-                self._histories[repository] = SecretHistory(repository, self._root)
-
-            def is_secret(path: str, repository: Path = repository) -> bool:
-                return policy.is_secret(repository / path) and not path.endswith(".pub")
-
-            for path, data in self._histories[repository].new_versions(is_secret, named):
+    def _read_history(self, call: str, output: str, policy: PathPolicy) -> None:
+        named = [
+            word for word in _words(call) if ":" in word and self._is_secret(word.rpartition(":")[2], policy)
+        ]
+        folders = (*map(real_path, self._folders(call)), *policy.roots)
+        for repository in filter(None, set(map(repository_root, folders))):
+            history = self._histories.setdefault(repository, _History(repository, self._root))
+            for path, data in history.new_versions(policy, named):
                 self._parse_file(path, data)
+        if re.search(_GIT_THAT_PRINTS_FILES, call) and not all(
+            each.is_complete for each in self._histories.values()
+        ):
+            self._learn(parsing.random_credentials(output))
 
     def _parse_file(self, path: Path, data: bytes) -> None:
         text = parsing.decode(data)
@@ -184,30 +200,8 @@ class SecretSources:
         return self._parsed[hash(text)]
 
 
-def _checkouts(policy: PathPolicy) -> set[Path]:
-    """Code in a worktree can load the main checkout's `.env`, as through an editable install."""
-    return {*policy.tops, policy.main_checkout}
-
-
-def _settings_files(policy: PathPolicy) -> Iterator[Path]:
-    """Git's and other agents'. They are not secret files, but people keep tokens in them."""
-    yield from (claude_dir() / "settings.json", codex_dir() / "config.toml")
-    for folder in {policy.root, *_checkouts(policy)}:
-        yield from (git_folders(folder)[1] / "config", *map(folder.joinpath, _AGENT_SETTINGS))
-
-
-def _read_start(path: str | Path) -> bytes:
-    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-        return file.read(MAX_FILE_BYTES)
-
-
-def _words(call: str) -> list[str]:
-    quoted = (double or single for double, single in re.findall(_QUOTED, call))
-    return [word for word in dict.fromkeys((*re.findall(_WORD, call), *quoted)) if "\0" not in word]
-
-
-class SecretHistory:
-    """Follows one repository: its branches, tags, stashes, reflogs and index."""
+class _History:
+    """The versions of secret files in a repository's branches, tags, stashes, reflogs and index."""
 
     def __init__(self, repository: Path, workspace: Path) -> None:
         self._repository = repository
@@ -228,18 +222,18 @@ class SecretHistory:
     def is_complete(self) -> bool:
         return not (self._unread_commits or self._is_too_long)
 
-    def new_versions(
-        self, is_secret: Callable[[str], bool], named: Iterable[str]
-    ) -> list[tuple[Path, bytes]]:
+    def new_versions(self, policy: PathPolicy, named: Iterable[str]) -> Iterator[tuple[Path, bytes]]:
         """The files that no earlier call gave. `named` are wanted in any case, each as `REVISION:PATH`."""
-        is_secret_path = cache(lambda path: is_secret(os.fsdecode(path)))
+
+        @cache
+        def is_secret(path: bytes) -> bool:
+            return policy.is_secret(self._repository / os.fsdecode(path)) and not path.endswith(b".pub")
+
         files = (*self._staged_files(), *self._committed_files())
-        new = {
-            (blob, path) for ids, path in files if is_secret_path(path) for blob in ids.split()
-        } - self._seen
+        new = {(blob, path) for ids, path in files if is_secret(path) for blob in ids.split()} - self._seen
         self._seen |= new
         new |= {(name, name.rpartition(b":")[2]) for name in map(os.fsencode, named)}
-        return list(self._contents(list(new)))
+        return self._contents(list(new))
 
     def _staged_files(self) -> list[tuple[bytes, bytes]]:
         before = self._index_time
@@ -268,10 +262,45 @@ class SecretHistory:
         wanted = [
             (blob[1], path)
             for line, (_, path) in zip(described.splitlines(), files, strict=False)
-            if (blob := re.fullmatch(rb"([0-9a-f]+) blob (\d+)", line)) and int(blob[2]) <= MAX_FILE_BYTES
+            if (blob := re.fullmatch(rb"([0-9a-f]+) blob (\d+)", line)) and int(blob[2]) <= _MAX_FILE_BYTES
         ]
         data, end = self._git("cat-file", "--batch", lines=(blob for blob, _ in wanted)) if wanted else b"", 0
         for _, path in wanted:
             if header := re.compile(rb"[0-9a-f]+ blob (\d+)\n").match(data, end):
                 end = header.end() + int(header[1]) + 1
                 yield self._repository / os.fsdecode(path), data[header.end() : end - 1]
+
+
+def _may_show_history(call: str, output: str) -> bool:
+    runs_git = "git" in call and re.search(_GIT_THAT_PRINTS_FILES, call)
+    return bool(runs_git) or any(sign in output for sign in _ASSIGNED_CREDENTIAL)
+
+
+def _checkouts(policy: PathPolicy) -> set[Path]:
+    """Code in a worktree can load the main checkout's `.env`, as through an editable install."""
+    return {*policy.tops, policy.main_checkout}
+
+
+def _settings_files(policy: PathPolicy) -> Iterator[Path]:
+    """Git's and other agents'. They are not secret files, but people keep tokens in them."""
+    yield from (claude_dir() / "settings.json", codex_dir() / "config.toml")
+    for folder in {policy.root, *_checkouts(policy)}:
+        yield from (git_folders(folder)[1] / "config", *map(folder.joinpath, _AGENT_SETTINGS))
+
+
+def _read_start(path: str | Path) -> bytes:
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        return file.read(_MAX_FILE_BYTES)
+
+
+def _words(call: str) -> list[str]:
+    quoted = (double or single for double, single in re.findall(_QUOTED, call))
+    return [word for word in dict.fromkeys((*re.findall(_WORD, call), *quoted)) if "\0" not in word]
+
+
+def _expanded(words: list[str], folders: list[str]) -> Iterator[str]:
+    """What the words could mean to a shell in any of the folders."""
+    names = (os.path.expanduser(os.path.expandvars(word)) for word in words[:_MAX_NAMED_FILES])
+    for path in {os.path.join(folder, name) for name in names for folder in folders}:
+        is_pattern = 0 < path.count("*") < 4 and not os.path.lexists(path)
+        yield from islice(glob.iglob(path), _MAX_NAMED_FILES) if is_pattern else [path]

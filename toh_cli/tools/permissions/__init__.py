@@ -14,11 +14,10 @@ from msgspec.structs import replace
 from toh_cli.core.errors import TohError, ToolDenied
 from toh_cli.core.events import ApprovalRequest, ApprovalRequested, ApprovalResponse, Emit, Notice
 from toh_cli.core.options import AgentMode, Mode
-from toh_cli.core.paths import real_path
+from toh_cli.core.paths import holds_home, real_path, relative_if_inside
 from toh_cli.core.secrets import Redactor
-from toh_cli.tools.permissions.paths import PROTECTED, SECRET, PathPolicy, holds_home
+from toh_cli.tools.permissions.paths import PROTECTED, SECRET, PathPolicy
 from toh_cli.tools.permissions.rules import (
-    DenyRules,
     Rule,
     RuleInfo,
     RuleSource,
@@ -30,10 +29,10 @@ from toh_cli.tools.permissions.rules import (
     saved_rules,
     split_path_pattern,
 )
-from toh_cli.tools.visibility import is_too_broad
 
 if TYPE_CHECKING:
     from toh_cli.tools.permissions.commands import CommandJudge
+    from toh_cli.tools.permissions.deny import DenyRules
 
 __all__ = ["Permissions", "RuleInfo"]
 
@@ -147,7 +146,8 @@ class Permissions:
             if error.reason != "USAGE":
                 raise
             raise TohError("CONFIG", f"The setting deny is wrong. {error.message}", error.hint) from None
-        self._denied = DenyRules([each for rules in self._deny.values() for each in rules], self.policy)
+        rules = [each for rules in self._deny.values() for each in rules]
+        self._denied = self._as_deny_rules(rules) if rules else None
 
     async def remove_rule(self, text: str) -> None:
         """Take back an allow rule: a saved one for good, a flag's for the rest of this session."""
@@ -231,51 +231,39 @@ class Permissions:
 
         A command that turns out to run without a sandbox goes on to `require`, which checks it again.
         """
-        rule, advice = self._rule_against(request, self._denied, sandboxed)
+        rule, advice = self._denied.against(request, sandboxed=sandboxed) if self._denied else ("", "")
         if rule:
             raise ToolDenied(f"Denied by the user's rule {rule}.", advice)
 
     def matches(self, rule: str, request: ApprovalRequest) -> bool:
         """Whether the call would go against `rule`, if that were a deny rule."""
-        rules = DenyRules([(parse_rule(rule), self.policy.root)], self.policy)
-        return bool(self._rule_against(request, rules, False)[0])
-
-    def _rule_against(self, request: ApprovalRequest, denied: DenyRules, sandboxed: bool) -> tuple[str, str]:
-        """The text of the rule, if there is one, and advice for the model."""
-        advice = "Do not try it another way."
-        match request.kind:
-            case "read" | "edit" as kind:
-                rule = denied.for_path(kind, Path(request.subject))
-            case "fetch":
-                rule = denied.for_url(request.subject)
-            case "mcp":
-                rule = denied.for_name("mcp", request.tool)
-            case "command" if denied.of_kind("command", "read", "edit"):
-                from toh_cli.tools.permissions.denied_commands import rule_against, rule_against_search
-
-                checked = (request.subject, denied, self.policy.root)
-                rule = rule_against(*checked, sandboxed=sandboxed)
-                if not rule and (rule := rule_against_search(*checked, sandboxed=sandboxed)):
-                    advice = (
-                        "It would print files that the rule covers. Name other paths, or use the grep tool."
-                    )
-            case _:
-                rule = ""
-        return rule, advice
+        rules = self._as_deny_rules([(parse_rule(rule), self.policy.root)])
+        return bool(rules.against(request, sandboxed=False)[0])
 
     def only_reads(self, command: str, *, sandboxed: bool) -> bool:
         """Whether `command` may run although nobody approved it. `sandboxed` means with nothing writable."""
         return self.mode != "full" and self._command_judge(sandboxed=sandboxed).only_reads(command)
+
+    def concern_in_sandbox(self, command: str) -> str:
+        """Why a command needs approval although `auto` confines it; empty if it does not."""
+        from toh_cli.tools.permissions.commands import packed_files
+
+        files = packed_files(command, self.policy) if self.policy.files_with_secrets else ()
+        for file in files:
+            if self._has_sandbox and not self.allows_secret_file(file):
+                name = relative_if_inside(file, self.policy.root) if file.is_file() else "a secret file"
+                return f"it may print {name} in a form that toh cannot mask"
+        return ""
 
     def denied_paths(self, kind: str, candidates: Callable[[], Iterable[str | Path]]) -> list[Path]:
         """The real paths that the deny rules of `kind` close, none inside another. Some may not exist.
 
         `candidates` gives the absolute paths of files and folders, and is called only for a wildcard.
         """
-        return self._denied.paths(kind, candidates)
+        return self._denied.paths(kind, candidates) if self._denied else []
 
     def denies_reading(self, path: Path) -> bool:
-        return bool(self._denied.for_path("read", path))
+        return bool(self._denied and self._denied.for_path("read", path))
 
     def is_private(self, path: Path) -> bool:
         """Whether a file must not be read on a project's word: it is secret, or a rule denies it."""
@@ -300,6 +288,8 @@ class Permissions:
 
     def named_places(self) -> list[Path]:
         """The files and folders outside the repository that rules name, for the sandbox to show."""
+        from toh_cli.tools.visibility import is_too_broad
+
         named = (
             split_path_pattern(rule.pattern, self.policy.root) for rule in self._rules_for("read", "edit")
         )
@@ -322,7 +312,7 @@ class Permissions:
 
     def denies_variable(self, name: str) -> bool:
         """Whether a rule keeps it from every command, sandboxed or not."""
-        return bool(self._denied.for_name("env", name))
+        return bool(self._denied and self._denied.for_name("env", name))
 
     def shows_hit(self, file: Path, searched: Path) -> bool:
         """Whether a permitted search of `searched` may show what it found in `file`."""
@@ -398,7 +388,12 @@ class Permissions:
     def _command_judge(self, *, sandboxed: bool = False) -> CommandJudge:
         from toh_cli.tools.permissions.commands import CommandJudge
 
-        return CommandJudge(self.policy, self._denied, self._allows_path, sandboxed)
+        return CommandJudge(self.policy, self.denies_reading, self._allows_path, sandboxed)
+
+    def _as_deny_rules(self, rules: list[tuple[Rule, Path]]) -> DenyRules:
+        from toh_cli.tools.permissions.deny import DenyRules
+
+        return DenyRules(rules, self.policy)
 
     async def _ask(self, question: ApprovalRequest, emit: Emit) -> ApprovalResponse:
         if not self._approve:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -10,30 +10,24 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from toh_cli.core.git import tracked_files
-from toh_cli.core.paths import real_path, relative_if_inside, repository_root
+from toh_cli.core.paths import holds_home, real_path, relative_if_inside, repository_root
 from toh_cli.core.shell_syntax import UNKNOWN, Redirect, Word, parse_command
-from toh_cli.tools.permissions.paths import PathPolicy, holds_home, runs_only_git
+from toh_cli.tools.permissions.paths import MAX_SEARCHED_PATHS, PathPolicy, runs_only_git
 from toh_cli.tools.permissions.readers import (
     Reading,
+    Step,
     files_of_commits,
     mentions_git,
+    steps_of,
     what_it_reads,
     without_global_options,
 )
-from toh_cli.tools.permissions.rules import (
-    MAX_SEARCHED_PATHS,
-    DenyRules,
-    Rule,
-    entries_below,
-    rule_for_command,
-)
+from toh_cli.tools.permissions.rules import Rule, rule_for_command
 from toh_cli.tools.permissions.shell_scan import (
     ScannedCommand,
-    Step,
     expand_word,
     folders_entered,
     scan_commands,
-    steps_of,
     with_folders,
 )
 
@@ -45,6 +39,15 @@ _HARMLESS_VARIABLE = r"(?!\w+\+?=)|([a-z]\w*|LC_\w+|LANG|TZ|IFS|COLUMNS|NO_COLOR
 _CUTS_WORDS = r"\$\{\w+[^\w}]|\bIFS=\S|\bxargs\b.* (-d|--delim)"
 # With an object's id, a pattern or one of these options, the paths do not say what git prints.
 _ANY_FILE = r"[0-9a-f]{4,}|--full-diff|--follow|:.*|[^-].*[*?\[].*|.*\0.*|\*.*"
+# No mask can follow a value through these. Each is a regex for the start of a command.
+_PACKS_AS_TEXT = (
+    r"base32|basenc|uuencode|openssl .*-(a|base64)\b|openssl (rsa|dsa|ec|pkey) .*-text"
+    r"|(gpg|age) .*-(\w*a\b|-armor)"
+)
+_PACKS = rf"{_PACKS_AS_TEXT}|(gzip|bzip2|xz|zstd|lz4|brotli|zip|7z|tar|git archive|openssl|gpg|age)\b"
+_PRINTS_BYTES = rf"{_PACKS_AS_TEXT}|(base64|xxd|od|hexdump|hd|openssl base64)\b"
+_PACKS_ANY_FILE = r"git archive|tar (.* )?(-?[a-z]*T\b|--files-from)"
+_ARCHIVES = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".enc", ".gpg", ".age")
 
 
 class Violation(NamedTuple):
@@ -54,7 +57,7 @@ class Violation(NamedTuple):
 
 class CommandJudge(Struct, frozen=True):
     policy: PathPolicy
-    denied: DenyRules
+    denies_reading: Callable[[Path], bool]
     allows_path: Callable[[str, Path], bool]  # Whether the mode or a rule allows a "read" or an "edit".
     sandboxed: bool  # Whether the command will run with nothing writable.
 
@@ -100,7 +103,7 @@ class CommandJudge(Struct, frozen=True):
 
     def _exposure(self, script: str) -> str:
         """Why masking could miss a secret that `script` prints; empty if it could not."""
-        for path in exposed_files(script, self.policy, sandboxed=self.sandboxed):
+        for path in _exposed_files(script, self.policy, sandboxed=self.sandboxed):
             if os.path.isdir(path):
                 return "it changes lines that may come from a secret file"
             if not self._may_read(path):
@@ -110,7 +113,7 @@ class CommandJudge(Struct, frozen=True):
     def _may_read(self, path: Path) -> bool:
         """What only a rule allows is not visible in the sandbox."""
         is_allowed = not self.policy.read_concern(path) if self.sandboxed else self.allows_path("read", path)
-        return is_allowed and not self.denied.for_path("read", path)
+        return is_allowed and not self.denies_reading(path)
 
     def _is_reader(self, words: list[Word], folders: set[Path]) -> bool:
         """Whether one simple command only reads, in whichever of the folders it runs."""
@@ -193,9 +196,7 @@ class CommandJudge(Struct, frozen=True):
         """A secret file's name and size are no secret."""
         if self._may_read(real := self._resolve(path)):
             return True
-        return (
-            not os.path.isdir(real) and self._may_read(real.parent) and not self.denied.for_path("read", real)
-        )
+        return not os.path.isdir(real) and self._may_read(real.parent) and not self.denies_reading(real)
 
     def _allows_path(self, path: Path, reading: Reading) -> bool:
         if reading.shows == "names":
@@ -212,12 +213,12 @@ class CommandJudge(Struct, frozen=True):
 
     def _has_only_harmless_links(self, folder: Path) -> bool:
         """Each link in it must lead to a file that may be read, or stay inside."""
-        for number, entry in enumerate(entries_below(folder)):
+        for number, path in enumerate(folder.rglob("*")):
             if number > MAX_SEARCHED_PATHS:
                 return False
-            if entry.is_symlink():
-                target = self._resolve(Path(entry.path))
-                if not (target.is_relative_to(folder) or (not entry.is_dir() and self._may_read(target))):
+            if path.is_symlink():
+                target = self._resolve(path)
+                if not (target.is_relative_to(folder) or (not target.is_dir() and self._may_read(target))):
                     return False
         return True
 
@@ -238,8 +239,11 @@ def _is_filler(words: list[Word]) -> bool:
     return words[0].text in ("echo", "true")
 
 
-def exposed_files(script: str, policy: PathPolicy, *, sandboxed: bool) -> Iterator[Path]:
-    """The secret files whose lines `script` may change. A folder stands for those not yet looked for."""
+def _exposed_files(script: str, policy: PathPolicy, *, sandboxed: bool) -> Iterator[Path]:
+    """The secret files whose lines `script` may cut or rewrite, which could get a value past the masks.
+
+    Git prints those that it tracks or once did, and without a sandbox a search prints any.
+    """
     steps = list(steps_of(script, policy.root))
     # With loops, substitutions or inner commands, any command may see the output of any other.
     has_inner = any(step.command.is_wrapper or step.command.program == "find" for step in steps)
@@ -247,13 +251,41 @@ def exposed_files(script: str, policy: PathPolicy, *, sandboxed: bool) -> Iterat
     cuts_words = re.search(_CUTS_WORDS, script)
     for pipeline in (list(group) for _, group in groupby(steps, lambda step: is_plain and step.pipeline)):
         for step in pipeline if cuts_words or any(map(_rewrites, pipeline)) else ():
-            files = filter(os.path.exists, _below(_opened(step), policy.files_with_secrets))
             if step.reading and step.reading.shows == "history":
                 yield from _printed_by_git(step, step.reading.paths, policy)
             elif not sandboxed:
-                yield from files
+                yield from filter(os.path.exists, _below(_opened(step), policy.files_with_secrets))
             elif mentions_git(script):  # Only then does the sandbox show the tracked ones.
-                yield from (file for file in files if tracked_files(file.parent, policy.root, [file]))
+                yield from _tracked_secrets(_opened(step), policy)
+
+
+def packed_files(script: str, policy: PathPolicy) -> Iterator[Path]:
+    """The tracked secret files that `script` may print in a compressed or encrypted form."""
+
+    def runs(pattern: str, step: Step) -> bool:
+        return bool(re.match(pattern, " ".join(step.arguments)))
+
+    try:
+        steps = list(steps_of(script, policy.root)) if re.search(rf"\b({_PRINTS_BYTES})", script) else []
+    except RecursionError:
+        return
+    if not any(runs(_PRINTS_BYTES, step) for step in steps):
+        return
+    packs = any(runs(_PACKS, step) for step in steps)
+    for step in steps:
+        places = _opened(step, step.arguments[1:] if runs(_PACKS, step) else ())
+        # An earlier command may have made the archive.
+        if runs(_PACKS_ANY_FILE, step) or (step.reading and any(path.suffix in _ARCHIVES for path in places)):
+            yield from _tracked_secrets(policy.tops, policy)
+        elif packs and step.reading and step.reading.shows == "history":
+            yield from _printed_by_git(step, step.reading.paths, policy)
+        elif packs:
+            yield from _tracked_secrets(places, policy)
+
+
+def _tracked_secrets(places: list[Path], policy: PathPolicy) -> Iterator[Path]:
+    files = filter(os.path.exists, _below(places, policy.files_with_secrets))
+    return (file for file in files if tracked_files(file.parent, policy.root, [file]))
 
 
 def _rewrites(step: Step) -> bool:
@@ -262,15 +294,16 @@ def _rewrites(step: Step) -> bool:
     return bool(step.reading and step.reading.rewrites)
 
 
-def _opened(step: Step) -> list[Path]:
+def _opened(step: Step, operands: Iterable[str] = ()) -> list[Path]:
     """The files and folders whose content it may print."""
-    names = [each.target.text for each in step.command.redirects if each.access == "read"]
+    names = [*operands, *(each.target.text for each in step.command.redirects if each.access == "read")]
     if (reading := step.reading) and not reading.only_counts:
         names += (*step.printed, *(UNKNOWN for script in reading.scripts if "getline" in script))
     return [Path("/") if UNKNOWN in name else real_path(step.folder / name) for name in names]
 
 
 def _printed_by_git(step: Step, operands: list[str], policy: PathPolicy) -> list[Path]:
+    """A folder stands for the secret files that have not been looked for yet."""
     top = repository_root(step.folder) or step.folder
     in_commits = files_of_commits(operands, step.folder)
     # Before a `--`, what looks like a path may be the value of a long option.

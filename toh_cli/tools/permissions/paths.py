@@ -7,7 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,13 +15,20 @@ from typing import TYPE_CHECKING
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
 from toh_cli.core.git import git_folders, query_git
-from toh_cli.core.paths import is_within, real_path, repository_root, up_to_repository_root
+from toh_cli.core.paths import (
+    holds_home,
+    home_folders,
+    is_within,
+    real_path,
+    repository_root,
+    up_to_repository_root,
+)
 from toh_cli.core.project import owning_folder
 from toh_cli.tools.temp_folder import TempFolder, is_free_in_tmp, name_in_tmp
-from toh_cli.tools.visibility import Visibility, home_folders
 
 if TYPE_CHECKING:
     from toh_cli.core.file_tree import FileTree
+    from toh_cli.tools.visibility import Visibility
 
 # In lower case, with one wildcard at most. Case is ignored because macOS opens `.ENV` as `.env`.
 _SECRET_NAMES = (
@@ -34,7 +41,7 @@ _SECRET_NAMES = (
     *("service-account*.json", "service_account*.json", "serviceaccount*.json", "*-service-account.json"),
     *("kubeconfig", "*.kubeconfig", "kubeconfig*.yaml", "kubeconfig*.yml"),
 )
-SECRET_FOLDERS = (".ssh", ".gnupg", ".aws", ".azure", ".kube", ".password-store")
+SECRET_FOLDERS = frozenset((".ssh", ".gnupg", ".aws", ".azure", ".kube", ".password-store"))
 # What is in these decides what git, toh and other agents run later, outside any sandbox.
 AGENT_NAMES = (".toh", ".claude", ".codex", ".agents", ".mcp.json")
 PROTECTED_NAMES = (".git", *AGENT_NAMES)
@@ -60,13 +67,14 @@ _STARTS = tuple(start for start, _ in _ENDING_BY_START)
 _TEMPLATE = r"[._-](example|sample|template|dist|tpl|tmpl)$|^secrets\.(example|sample|template|dist)\.|\.pub$"
 _BACKUP_WORDS = ("bak", "backup", "old", "orig", "save", "copy", "prev", "swo", "swp")
 _BACKUP_ENDINGS = (*_BACKUP_WORDS, *"~_-0123456789")
-_BACKUP = re.compile(rf"(~|[._-]({'|'.join(_BACKUP_WORDS)}|\d[\d_-]*))$")
+_BACKUP = rf"(~|[._-]({'|'.join(_BACKUP_WORDS)}|\d[\d_-]*))$"
 SOURCE_CODE = (
     r"(?i)secrets\.(.*\.)?(py[ic]?|[cm]?[jt]sx?|go|rs|rb|java|kt|scala|swift|c|cc|cpp|h|hpp|cs|php|exs?|dart"
     r"|lua|vue|svelte|css|html|mdx?|rst|tf|nix|proto|sql|map|class|o)"
 )
 # Diff drivers, filters and signature checkers, which no setting turns off as a class.
 _PROGRAM_SETTING = rb"(?i)\b(external|command|textconv|clean|process|program)\s*=|\[include"
+MAX_SEARCHED_PATHS = 20_000  # More would hold up the call, so the cautious answer is given.
 _MAX_LINKS = 40  # As many as Linux follows.
 _VISIBILITY_SECONDS = 10  # After which a newly installed toolchain is found.
 
@@ -74,15 +82,13 @@ OUTSIDE = "outside the workspace"
 SECRET = "a secret file"
 PROTECTED = "part of git's or an agent's settings"
 
-_IN_SECRET_FOLDER = re.compile(f"(?i)(^|/)({'|'.join(map(re.escape, SECRET_FOLDERS))})/")
-
 
 def is_secret_name(name: str) -> bool:
     """Also true of a backup's name. It runs on every name of a large tree, so it starts with set lookups."""
     name = name.lower()
     if name in _EXACT_NAMES or name.endswith(_ENDINGS) or _has_secret_start(name):
         return not re.search(_TEMPLATE, name)
-    backup = _BACKUP.search(name) if name.endswith(_BACKUP_ENDINGS) else None
+    backup = re.search(_BACKUP, name) if name.endswith(_BACKUP_ENDINGS) else None
     return backup is not None and is_secret_name(name[: backup.start()])
 
 
@@ -118,8 +124,13 @@ def links_to(path: Path) -> Iterator[Path]:
         reached = reached.parent
 
 
-def holds_home(folder: Path) -> bool:
-    return folder == folder.parent or any(is_within(real_path(home), folder) for home in home_folders())
+@lru_cache(maxsize=16)
+def _outermost(*folders: Path) -> list[Path]:
+    return [folder for folder in dict.fromkeys(folders) if set(folders).isdisjoint(folder.parents)]
+
+
+def _is_in_secret_folder(path: str) -> bool:
+    return (path[:1] == "." or "/." in path) and not SECRET_FOLDERS.isdisjoint(path.lower().split("/"))
 
 
 def runs_only_git(folder: Path, root: Path) -> bool:
@@ -178,8 +189,7 @@ class PathPolicy:
     @property
     def tops(self) -> list[Path]:
         """The repository and the added folders, none inside another."""
-        folders = dict.fromkeys((self.repository, *self.roots))
-        return [folder for folder in folders if folders.keys().isdisjoint(folder.parents)]
+        return _outermost(self.repository, *self.roots)
 
     @property
     def visibility(self) -> Visibility:
@@ -187,6 +197,8 @@ class PathPolicy:
 
     def fresh_visibility(self, max_age: float = _VISIBILITY_SECONDS / 2) -> Visibility:
         """By default one that will last for a while."""
+        from toh_cli.tools.visibility import Visibility
+
         if not (known := self._visibility) or time.monotonic() > known[0] + max_age:
             known = self._visibility = (time.monotonic(), Visibility([*self.tops, *self.roots]))
         return known[1]
@@ -194,9 +206,18 @@ class PathPolicy:
     @cached_property
     def private(self) -> tuple[Path, ...]:
         """The secret files and folders that are known by their place, not their name."""
-        own = (paths.config_dir(), paths.data_dir(), paths.cache_dir())
         at_home = (home / name for home in home_folders() or [Path.home()] for name in _SECRETS_AT_HOME)
-        return tuple(dict.fromkeys(map(real_path, (*own, *at_home, *map(Path, _SYSTEM_SECRETS)))))
+        return tuple(
+            dict.fromkeys(map(real_path, (*self.own_folders, *at_home, *map(Path, _SYSTEM_SECRETS))))
+        )
+
+    @cached_property
+    def own_folders(self) -> set[Path]:
+        return set(map(real_path, (paths.config_dir(), paths.data_dir(), paths.cache_dir())))
+
+    @cached_property
+    def _private_prefixes(self) -> tuple[str, ...]:
+        return tuple(os.path.join(place, "") for place in self.private)
 
     def follow(self, path: Path) -> Path:
         """The real path. If a link with a secret name leads to it, it is secret from now on."""
@@ -241,7 +262,8 @@ class PathPolicy:
 
     def protected_places(self) -> list[Path]:
         """Where `.git` and the agents' files really are: each can be a link, and `.git` a pointer."""
-        own = (real_path(root / name) for root in self.roots for name in PROTECTED_NAMES)
+        names = (root / name for root in self.roots for name in PROTECTED_NAMES)
+        own = (real_path(name) if os.path.islink(name) else name for name in names)
         return [*own, *self.protected_files, *(folder for root in self.roots for folder in git_folders(root))]
 
     def read_concern(self, path: Path) -> str:
@@ -262,9 +284,10 @@ class PathPolicy:
         return "" if self.is_in_workspace(path) else OUTSIDE
 
     def _is_secret_itself(self, path: Path) -> bool:
-        if self._has_secret_name(path) or any(name.lower() in SECRET_FOLDERS for name in path.parts):
+        if self._has_secret_name(path) or _is_in_secret_folder(str(path)):
             return True
-        return any(is_within(path, place) and not self._opened(path, place) for place in self.private)
+        places = self.private if f"{path}/".startswith(self._private_prefixes) else ()  # Seldom.
+        return any(is_within(path, place) and not self._opened(path, place) for place in places)
 
     def _has_secret_name(self, path: Path) -> bool:
         """`secrets.py` is as often a module as a secret. It is one if git is told to ignore it by name."""
@@ -282,7 +305,10 @@ class PathPolicy:
 
 
 class GuardedFiles:
-    """Its methods block, the first time for as long as the tree's walk takes."""
+    """A folder's secret files, and its `.git` and `.toh` entries, kept current without walking it again.
+
+    Its methods block, the first time for as long as the tree's walk takes.
+    """
 
     def __init__(self, tree: FileTree) -> None:
         self.tree = tree
@@ -301,10 +327,10 @@ class GuardedFiles:
     def _paths(self) -> list[Path]:
         with self._lock:
             if self._mark is None:
-                self._mark, changed = self.tree.mark(), list(self._candidates())
+                self._mark, changed = self.tree.mark(), set(self._candidates())
             else:
                 changes = self.tree.changes_since(self._mark)
-                self._mark, changed = changes.mark, list(changes.paths)
+                self._mark, changed = changes.mark, changes.paths
             # A path stays while it exists, even if the tree has since stopped listing its folder.
             found = self._found.union(filter(_is_guarded, changed))
             self._found = {path for path in found if os.path.lexists(f"{self.tree.root}/{path}")}
@@ -313,14 +339,11 @@ class GuardedFiles:
     def _candidates(self) -> Iterator[str]:
         """Most folders can be ruled out at a glance, which is much faster than judging each name."""
         for folder, names in self.tree.folders().items():
-            start = f"{folder}/" if folder else ""
             is_protected = not names.keys().isdisjoint(PROTECTED_NAMES)
-            if is_protected or _IN_SECRET_FOLDER.search(start) or may_have_secret_name(names):
-                yield from (start + name for name in names)
+            if is_protected or _is_in_secret_folder(folder) or may_have_secret_name(names):
+                yield from (f"{folder}/{name}" if folder else name for name in names)
 
 
 def _is_guarded(path: str) -> bool:
     name = path.rpartition("/")[2]
-    if name in PROTECTED_NAMES or is_secret_name(name):
-        return True
-    return (path[0] == "." or "/." in path) and bool(_IN_SECRET_FOLDER.search(path))
+    return name in PROTECTED_NAMES or is_secret_name(name) or _is_in_secret_folder(path)

@@ -4,17 +4,17 @@ Without a sandbox every option must be known to be harmless. In one with nothing
 harm, so only those that would fail there are refused, and the user is asked instead.
 """
 
-import os
 import re
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from toh_cli.core.git import tracked_files
 from toh_cli.core.paths import real_path, repository_root
 from toh_cli.core.shell_syntax import UNKNOWN, parse_command, redirects_into_a_file
+from toh_cli.tools.permissions.shell_scan import ScannedCommand, likely_arguments, scan_commands, with_folders
 
 # What a command prints of its paths. "folders" and "history" take in the files that are below them.
 Shows = Literal["names", "files", "folders", "history"]
@@ -188,6 +188,40 @@ _FIND_TESTS = (
 _FIND_FLAGS = r"-([PE]|a|o|and|or|not|prune|print0?|ls|quit|empty|depth|xdev|true|false|readable|executable)"
 _FIND_PROGRAMS = ("cat", "grep", "head", "ls", "wc")  # For `-exec`.
 _FIND_REFUSED = r"-(delete|exec|execdir|ok|okdir|fls|fprint.*)"
+
+
+class Step(NamedTuple):
+    """One command of a script, in one of the folders that it may run in."""
+
+    command: ScannedCommand
+    shell_folder: Path  # Its redirects start from here.
+    folder: Path  # Its operands start from here, which `git -C` makes another.
+    arguments: list[str]  # The likely ones, without git's options before the subcommand.
+    reading: Reading | None  # None unless it only reads.
+    pipeline: int
+    is_piped: bool  # Whether it reads the output of the command before it.
+
+    @property
+    def printed(self) -> list[str]:
+        """The files and folders whose content it may print. A search that names none is of its folder."""
+        if not self.reading or self.reading.shows == "names":
+            return []
+        searches = self.reading.shows == "folders" and not (self.is_piped and self.command.program == "rg")
+        return self.reading.paths or (["."] if searches else [])
+
+
+def steps_of(script: str, root: Path) -> Iterator[Step]:
+    """Can raise RecursionError."""
+    pipeline, is_piped = 0, False
+    for command, folders in with_folders(scan_commands(script), root):
+        pipeline += not is_piped
+        for start in folders or {root}:
+            arguments, folder = [command.program, *likely_arguments(command.words[1:], start)], start
+            if command.program == "git":
+                arguments, folder, _ = without_global_options(arguments, start)
+            reading = what_it_reads(arguments, sandboxed=True)
+            yield Step(command, start, folder, arguments, reading, pipeline, is_piped)
+        is_piped = command.separator in ("|", "|&")
 
 
 def what_it_reads(arguments: list[str], *, sandboxed: bool) -> Reading | None:
@@ -378,14 +412,6 @@ def files_of_commits(arguments: list[str], folder: Path) -> list[Path]:
         if re.fullmatch(r"[^\0]*:(?![!^(])[^\0]*", argument)
     )
     return [(folder if name.startswith(("./", "../")) else top) / name.lstrip("/") for name in names]
-
-
-def files_in_question(arguments: list[str], folder: Path) -> list[str]:
-    """The files that a git command with these operands is about: those that it names, or else all."""
-    top = repository_root(folder) or folder
-    named = (*files_of_commits(arguments, folder), *(folder / each for each in arguments if "\0" not in each))
-    places = (real_path(path) for path in named if os.path.exists(path))
-    return tracked_files(top, top, (place for place in places if place.is_relative_to(top)))
 
 
 def mentions_git(script: str) -> bool:

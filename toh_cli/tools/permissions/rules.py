@@ -1,28 +1,24 @@
-"""Rules like `bash:pytest *`: how they are written, what they allow or deny, and where they are saved."""
+"""Rules like `bash:pytest *`: how they are written, what they allow, and where they are saved."""
 
-import glob
 import os
 import re
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from functools import cached_property
-from itertools import chain
 from pathlib import Path
-from typing import Literal, NamedTuple
-from urllib.parse import unquote, urljoin, urlsplit
+from typing import Literal
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 from msgspec import Struct
 
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
-from toh_cli.core.paths import is_within, real_path, relative_if_inside
+from toh_cli.core.paths import real_path, relative_if_inside
 from toh_cli.core.project import Project
 from toh_cli.core.shell_syntax import Word, parse_command
 from toh_cli.core.storage import PRIVATE, Versioned, locked, read_document, write_atomically
-from toh_cli.tools.globs import glob_matches, has_wildcard, required_text, search_glob_matches
+from toh_cli.tools.globs import glob_matches, has_wildcard
 from toh_cli.tools.permissions.paths import PathPolicy, is_secret_name
 
 _KINDS = {
@@ -64,8 +60,6 @@ _EVALUATING = frozenset({"[", "test", "printf", "read", "let", "declare", "types
 _VERSION = 1
 
 RuleSource = Literal["flag", "settings", "session", "saved", "command"]
-
-MAX_SEARCHED_PATHS = 20_000  # More would hold up the call, so the cautious answer is given.
 
 
 class Rule(Struct, frozen=True):
@@ -212,7 +206,7 @@ def _word_matches(wanted: Word, word: Word) -> bool:
         return word.source == wanted.source
     if wanted.literal:
         return word.text == wanted.text
-    return fnmatchcase(word.text, "*".join(map(glob.escape, wanted.text.split("*")))) and "*" in wanted.text
+    return "*" in wanted.text and fnmatchcase(word.text, re.sub(r"[?[]", r"[\g<0>]", wanted.text))
 
 
 class _SavedRules(Versioned):
@@ -224,167 +218,40 @@ def rules_file() -> Path:
 
 
 def saved_rules(root: Path) -> list[str]:
-    saved = _load().workspaces
+    saved = _load()
     folders = Project.of(root).folders if saved else ()
     return [rule for folder in folders for rule in saved.get(_key(folder), ())]
 
 
 def save_rule(root: Path, rule: str) -> None:
     (project := Project.of(root)).save_location()
-    with locked(rules_file()):
-        stored = _load()
-        rules = stored.workspaces.setdefault(_key(project.main_folder), [])
-        if rule not in rules:
-            rules.append(rule)
-            _store(stored)
+    with _editing() as saved:
+        key = _key(project.main_folder)
+        saved[key] = list(dict.fromkeys((*saved.get(key, ()), rule)))
 
 
 def remove_saved_rule(root: Path, rule: str) -> None:
+    with _editing() as saved:
+        for key in saved.keys() & map(_key, Project.of(root).folders):
+            saved[key] = [each for each in saved[key] if each != rule]
+
+
+@contextmanager
+def _editing() -> Iterator[dict[str, list[str]]]:
     with locked(rules_file()):
-        stored = _load()
-        for key in set(map(_key, Project.of(root).folders)) & set(stored.workspaces):
-            stored.workspaces[key] = [each for each in stored.workspaces[key] if each != rule]
-        _store(stored)
-
-
-def _store(rules: _SavedRules) -> None:
-    write_atomically(rules_file(), msgspec.json.format(msgspec.json.encode(rules)) + b"\n", PRIVATE)
+        yield (saved := _load())
+        text = msgspec.json.format(msgspec.json.encode(_SavedRules(_VERSION, saved)))
+        write_atomically(rules_file(), text + b"\n", PRIVATE)
 
 
 def _key(root: Path) -> str:
     return str(root).encode(errors="backslashreplace").decode()
 
 
-def _load() -> _SavedRules:
+def _load() -> dict[str, list[str]]:
     try:
-        return read_document(rules_file(), _SavedRules, _VERSION) or _SavedRules(_VERSION, {})
+        stored = read_document(rules_file(), _SavedRules, _VERSION)
     except ValueError as error:
         hint = "Fix it, or delete it to forget the rules."
         raise TohError("CONFIG", f"Cannot read {rules_file()}: {error}.", hint) from error
-
-
-class _Place(NamedTuple):
-    rule: Rule
-    base: str  # A real folder. A name pattern has none.
-    pattern: str  # Within that.
-    required: str  # Text that each of its paths holds. Looking for it is far faster than a match.
-
-
-class DenyRules:
-    """Each `for_` method returns the text of a rule that denies its argument, or else an empty string."""
-
-    def __init__(self, rules: Sequence[tuple[Rule, Path]], policy: PathPolicy) -> None:
-        """Each rule comes with the folder that its relative path starts from."""
-        self._rules = rules
-        self._policy = policy
-
-    def of_kind(self, *kinds: str) -> list[Rule]:
-        return [rule for rule, _ in self._rules if rule.kind in kinds]
-
-    def for_path(self, access: str, path: str | Path) -> str:
-        """What may not be read may not be edited either, since an edit shows the file."""
-        for rule, pattern, inside in self._around(str(path), self._places):
-            if rule.kind in ("read", access) and (
-                not pattern or search_glob_matches(f"{pattern}/**", inside)
-            ):
-                return rule.text
-        return ""
-
-    def for_contents(self, access: str, folder: Path) -> str:
-        """Also for whatever is in `folder`. One that is too large to search may match any pattern."""
-        places = [place for place in self._places if place.rule.kind in ("read", access)]
-        for rule, base, pattern, _ in places:
-            if not pattern and _inside(base, str(folder)) is not None and os.path.lexists(base):
-                return rule.text
-        patterns = [place.rule.text for place in places if place.pattern]
-        contents = (Path(entry.path) for entry in entries_below(folder)) if patterns else ()
-        for number, path in enumerate(chain([folder], contents)):
-            if text := patterns[0] if number > MAX_SEARCHED_PATHS else self.for_path(access, path):
-                return text
-        return ""
-
-    def for_url(self, url: str) -> str:
-        try:
-            parts = urlsplit(url)
-            port = parts.port or (443 if parts.scheme == "https" else 80)
-        except ValueError:
-            return next((rule.text for rule in self.of_kind("fetch")), "")
-        host = (parts.hostname or "").rstrip(".")
-        path = urljoin("/", "/" + "/".join(filter(None, unquote(parts.path).split("/"))))
-        return self.for_name("fetch", *(f"{scheme}://{host}:{port}{path}" for scheme in ("http", "https")))
-
-    def for_name(self, kind: str, *spellings: str) -> str:
-        return next((rule.text for rule in self.of_kind(kind) if any(map(rule.covers, spellings))), "")
-
-    def paths(self, kind: str, candidates: Callable[[], Iterable[str | Path]]) -> list[Path]:
-        places = [place for place in self._places if place.rule.kind == kind]
-        found = {Path(place.base) for place in places if not place.pattern}
-        if any(place.pattern in ("**/*", "**/**") and not place.base for place in places):
-            found.update(self._policy.roots)
-        if patterns := [place for place in places if place.pattern]:
-            for path in map(str, candidates()):
-                for _, pattern, inside in self._around(path, patterns):
-                    if inside and search_glob_matches(pattern, inside):
-                        found.add(real_path(path))
-        if kind == "edit":  # No sandbox can write to the main checkout, and the user works on there.
-            in_main = (path for path in found if is_within(path, self._policy.main_checkout))
-            found -= {path for path in in_main if not self._policy.is_in_project(path)}
-        return sorted(path for path in found if found.isdisjoint(path.parents))
-
-    def _around(self, path: str, places: list[_Place]) -> Iterator[tuple[Rule, str, str]]:
-        """The rule and pattern of each place that may hold `path`, and the path from that place's folder."""
-        folded = _fold(path)
-        for rule, base, pattern, required in places:
-            if required in folded and (inside := _inside(path, base or self._top_of(path))) is not None:
-                yield rule, pattern, inside
-
-    @cached_property
-    def _places(self) -> list[_Place]:
-        rules = ((rule, root) for rule, root in self._rules if rule.kind in ("read", "edit"))
-        places = [(rule, *_place(rule.pattern, root)) for rule, root in rules]
-        # What a rule closes in a worktree is just as closed in the main checkout.
-        top, main = str(self._policy.repository), self._policy.main_checkout
-        for rule, base, pattern in places.copy() if str(main) != top else ():
-            if base and (inside := _inside(base, top)) is not None:
-                places.append((rule, str(real_path(main / inside)), pattern))
-        return [
-            _Place(rule, base, _fold(pattern), _fold(required_text(pattern) or base))
-            for rule, base, pattern in places
-        ]
-
-    @cached_property
-    def _tops(self) -> list[str]:
-        return list(map(str, self._policy.tops))
-
-    def _top_of(self, path: str) -> str:
-        """Where a name pattern starts to apply: the names of the folders above a project do not count."""
-        return next((top for top in self._tops if _inside(path, top) is not None), "/")
-
-
-def entries_below(folder: Path) -> Iterator[os.DirEntry[str]]:
-    pending = [str(folder)]
-    while pending:
-        with suppress(OSError), os.scandir(pending.pop()) as entries:
-            for entry in entries:
-                yield entry
-                if entry.is_dir(follow_symlinks=False):
-                    pending.append(entry.path)
-
-
-def _place(written: str, root: Path) -> tuple[str, str]:
-    base, pattern = split_path_pattern(written, root)
-    if pattern in ("./*", "./**"):  # So that a sandbox closes the folder, and with it new files too.
-        pattern = ""
-    is_name_pattern = base == root and pattern.startswith("**/")
-    return "" if is_name_pattern else str(real_path(base)), pattern
-
-
-def _inside(path: str, folder: str) -> str | None:
-    """`path` relative to `folder`, if it is inside. On strings, since a tree has many paths."""
-    path, folder = _fold(f"{path}/"), _fold(os.path.join(folder, ""))
-    return path[len(folder) : -1] if path.startswith(folder) else None
-
-
-def _fold(text: str) -> str:
-    """macOS opens `TESTS` as `tests`."""
-    return text.lower() if sys.platform == "darwin" else text
+    return stored.workspaces if stored else {}

@@ -12,13 +12,12 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from msgspec import field
 
 from toh_cli.core.paths import real_path
 from toh_cli.core.shell_syntax import UNKNOWN, Redirect, SimpleCommand, Word, make_word, quoted, unquoted
-from toh_cli.tools.permissions.readers import Reading, what_it_reads, without_global_options
 
 ANY_WORD = Word(UNKNOWN, UNKNOWN, literal=False)
 SHELLS = frozenset({"sh", "bash", "zsh", "dash", "ksh", "ash", "fish"})
@@ -291,40 +290,6 @@ def _wrapped_words(command: ScannedCommand) -> list[Word]:
     if words and name in ("xargs", "parallel"):
         return [*(_with_unknown(word, placeholder) for word in words), ANY_WORD]
     return words
-
-
-class Step(NamedTuple):
-    """One command of a script, in one of the folders that it may run in."""
-
-    command: ScannedCommand
-    shell_folder: Path  # Its redirects start from here.
-    folder: Path  # Its operands start from here, which `git -C` makes another.
-    arguments: list[str]  # The likely ones, without git's options before the subcommand.
-    reading: Reading | None  # None unless it only reads.
-    pipeline: int
-    is_piped: bool  # Whether it reads the output of the command before it.
-
-    @property
-    def printed(self) -> list[str]:
-        """The files and folders whose content it may print. A search that names none is of its folder."""
-        if not self.reading or self.reading.shows == "names":
-            return []
-        searches = self.reading.shows == "folders" and not (self.is_piped and self.command.program == "rg")
-        return self.reading.paths or (["."] if searches else [])
-
-
-def steps_of(script: str, root: Path) -> Iterator[Step]:
-    """Can raise RecursionError."""
-    pipeline, is_piped = 0, False
-    for command, folders in with_folders(scan_commands(script), root):
-        pipeline += not is_piped
-        for start in folders or {root}:
-            arguments, folder = [command.program, *likely_arguments(command.words[1:], start)], start
-            if command.program == "git":
-                arguments, folder, _ = without_global_options(arguments, start)
-            reading = what_it_reads(arguments, sandboxed=True)
-            yield Step(command, start, folder, arguments, reading, pipeline, is_piped)
-        is_piped = command.separator in ("|", "|&")
 
 
 def expand_word(word: Word, folder: Path) -> list[str] | None:

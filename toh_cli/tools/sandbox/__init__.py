@@ -6,14 +6,18 @@ import socket
 import struct
 import subprocess
 import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
 from toh_cli.core.paths import find_program, real_path
+from toh_cli.core.text import one_line
 from toh_cli.tools.process import Launch
-from toh_cli.tools.sandbox.layout import Backend, Layout, NoSandbox, probe_failure
+from toh_cli.tools.sandbox.layout import Layout, NoSandbox
 from toh_cli.tools.temp_folder import TMP, TempFolder
 
+_PROBE_TIMEOUT = 10
 # Without --cap-drop, root could undo the mounts.
 _ISOLATION = ("--unshare-all", "--cap-drop", "ALL")
 _APPARMOR_SWITCH = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")  # On since Ubuntu 24.04.
@@ -36,8 +40,8 @@ _LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x15, 0x35, 0x06
 _NUMBER, _ARCH, _FIRST_ARGUMENT = 0, 4, 16
 _ALLOW, _REFUSE = 0x7FFF0000, 0x00050000 | errno.EPERM
 
-# Everything else is denied: the network, Unix sockets, and the services that start programs or hold keys.
-_BASE = """\
+# Seatbelt denies everything else: the network, sockets, and services that start programs or hold keys.
+_PROFILE = """\
 (version 1)
 (deny default)
 (allow process-exec process-fork)
@@ -67,6 +71,19 @@ _RULES = {
 _DARWIN_USER_TEMP_DIR = 65537  # A name for confstr(3).
 
 
+class Backend(ABC):
+    name: str
+    remedy: str  # What to do when it is installed and does not start.
+    shares_network = True  # Whether a command can reach the server of a job.
+
+    @abstractmethod
+    def confine(self, launch: Launch, layout: Layout, *, background: bool) -> None:
+        """Change `launch` so that it runs inside the sandbox."""
+
+    def close(self) -> None:  # noqa: B027 - Most have nothing to end.
+        pass
+
+
 def working_backend(root: Path) -> Backend:
     """This system's sandbox, which has just run a command. Raises `NoSandbox`."""
     backend = Seatbelt() if sys.platform == "darwin" else Bubblewrap(root)
@@ -77,7 +94,7 @@ def working_backend(root: Path) -> Backend:
         except OSError as error:
             raise NoSandbox(f"there is no temp folder to write to ({error.strerror}); set TMPDIR") from error
         backend.confine(launch, layout, background=False)
-        if failure := probe_failure(launch.arguments, launch.pass_fds):
+        if failure := _probe_failure(launch.arguments, launch.pass_fds):
             raise NoSandbox(f"{backend.name} does not start ({failure}); {backend.remedy}")
     return backend
 
@@ -88,6 +105,25 @@ def sandbox_status(root: Path) -> tuple[bool, str]:
         return True, working_backend(real_path(root)).name
     except NoSandbox as reason:
         return False, str(reason)
+
+
+def _probe_failure(arguments: Sequence[str], pass_fds: Sequence[int] = ()) -> str:
+    """Why a program that should do nothing and succeed does not; empty if it does."""
+    try:
+        trial = subprocess.run(
+            arguments,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            pass_fds=pass_fds,
+            env={},
+            timeout=_PROBE_TIMEOUT,
+            start_new_session=True,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return one_line(str(error), 200)
+    if not trial.returncode:
+        return ""
+    return one_line(trial.stderr.decode(errors="replace"), 200) or f"exit code {trial.returncode}"
 
 
 def _socket_filter(architecture: int, socket_call: int) -> bytes:
@@ -130,7 +166,9 @@ class Bubblewrap(Backend):
             if _APPARMOR_SWITCH.read_text().strip() == "1":
                 self.remedy = _APPARMOR_REMEDY
         self._program = program
-        self._network = _SharedNetwork(program, find_program("nsenter", root))
+        self._nsenter = find_program("nsenter", root)
+        self._holder: subprocess.Popen[bytes] | None = None  # Of the network that commands share.
+        self._entry: list[str] = []  # The start of a command line that joins it.
 
     def confine(self, launch: Launch, layout: Layout, *, background: bool) -> None:
         reading, writing = os.pipe()
@@ -138,9 +176,10 @@ class Bubblewrap(Backend):
         with open(writing, "wb") as pipe:
             pipe.write(self._filter)
         if background and layout.is_writable:
-            self._network.open()
-            self.shares_network = bool(self._network.entry())
-        entry = self._network.entry() if layout.is_writable else []
+            self._open_network()
+            self.shares_network = bool(self._entry)
+        # Once the holder is gone, its pid may be anyone's.
+        entry = self._entry if layout.is_writable and self._holder and self._holder.poll() is None else []
         launch.arguments[:0] = [
             *entry,
             self._program,
@@ -156,25 +195,19 @@ class Bubblewrap(Backend):
         launch.ends_children = True
 
     def close(self) -> None:
-        self._network.close()
+        if self._holder:
+            self._holder.communicate()
+            self._holder, self._entry = None, []
 
+    def _open_network(self) -> None:
+        """A loopback interface that leads nowhere else, so that a command can reach a background server.
 
-class _SharedNetwork:
-    """A loopback interface that leads nowhere else, so that a command can reach a background server.
-
-    Where it cannot be had, each command has one to itself.
-    """
-
-    def __init__(self, bwrap: str, nsenter: str | None) -> None:
-        self._bwrap, self._nsenter = bwrap, nsenter
-        self._holder: subprocess.Popen[bytes] | None = None
-        self._entry: list[str] = []
-
-    def open(self) -> None:
+        Where it cannot be had, each command has one to itself.
+        """
         if self._holder or not self._nsenter:
             return
         # The shell holds the namespaces open until its input ends, which it does when toh does.
-        holding = [self._bwrap, "--unshare-user", "--unshare-net", "--dev-bind", "/", "/"]
+        holding = [self._program, "--unshare-user", "--unshare-net", "--dev-bind", "/", "/"]
         self._holder = subprocess.Popen(
             [*holding, "/bin/sh", "-c", "echo $$; read -r _"],
             stdin=subprocess.PIPE,
@@ -186,18 +219,9 @@ class _SharedNetwork:
         assert self._holder.stdout
         pid = self._holder.stdout.readline().decode().strip()
         entry = [self._nsenter, f"--target={pid}", "--user", "--net", "--preserve-credentials", "--"]
-        nested = [self._bwrap, *_ISOLATION, "--share-net", "--ro-bind", "/", "/", "--proc", "/proc"]
-        if pid and not probe_failure([*entry, *nested, "/bin/sh", "-c", ":"]):
+        nested = [self._program, *_ISOLATION, "--share-net", "--ro-bind", "/", "/", "--proc", "/proc"]
+        if pid and not _probe_failure([*entry, *nested, "/bin/sh", "-c", ":"]):
             self._entry = entry
-
-    def entry(self) -> list[str]:
-        """The start of a command line that joins it. Once the holder is gone, its pid may be anyone's."""
-        return self._entry if self._holder and self._holder.poll() is None else []
-
-    def close(self) -> None:
-        if self._holder:
-            self._holder.communicate()
-            self._holder, self._entry = None, []
 
 
 def _mounts(layout: Layout) -> list[str]:
@@ -224,7 +248,7 @@ def _mounts(layout: Layout) -> list[str]:
         if layout.access(link) == "hidden" and link.parts[1] not in ("dev", "proc") and link.parent != TMP:
             mounts.append(["--symlink", target, str(link)])
     # A mount covers what is mounted below it, so the outer ones go first; on one path, the last one wins.
-    mounts = sorted([*own, *mounts], key=lambda mount: len(Path(mount[-1]).parts))
+    mounts = sorted([*own, *mounts], key=lambda mount: mount[-1].rstrip("/").count("/"))
     mounts += [["--remount-ro", folder] for folder in sealed]
     return [argument for mount in mounts for argument in mount]
 
@@ -266,7 +290,7 @@ class Seatbelt(Backend):
                 name = parameter(path)
                 rules += [f"({action} (subpath {name}))" for action in _RULES[access]]
                 rules.append(f"(deny file-write-unlink (literal {name}))")
-        launch.arguments[:0] = ["/usr/bin/sandbox-exec", "-p", _BASE + "\n".join(rules), *parameters, "--"]
+        launch.arguments[:0] = ["/usr/bin/sandbox-exec", "-p", _PROFILE + "\n".join(rules), *parameters, "--"]
         launch.environment |= {"TMPDIR": str(layout.temp), "XDG_CACHE_HOME": str(layout.temp / ".cache")}
 
 

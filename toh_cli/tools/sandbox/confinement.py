@@ -19,18 +19,17 @@ from msgspec import Struct
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
 from toh_cli.core.git import git_folders, tracked_files
-from toh_cli.core.paths import is_within, real_path
+from toh_cli.core.paths import holds_home, is_within, real_path
 from toh_cli.core.project import Project
-from toh_cli.core.secrets import is_credential_variable
+from toh_cli.core.secret_patterns import is_credential_variable
 from toh_cli.core.storage import PRIVATE, Versioned, read_document, write_atomically
 from toh_cli.tools.permissions import Permissions
-from toh_cli.tools.permissions.paths import AGENT_NAMES, GuardedFiles, PathPolicy, holds_home
+from toh_cli.tools.permissions.paths import AGENT_NAMES, GuardedFiles, PathPolicy
 from toh_cli.tools.permissions.readers import mentions_git
 from toh_cli.tools.permissions.rules import RuleInfo
 from toh_cli.tools.process import Launch
-from toh_cli.tools.sandbox import working_backend
+from toh_cli.tools.sandbox import Backend, working_backend
 from toh_cli.tools.sandbox.layout import (
-    Backend,
     NoSandbox,
     link_targets,
     places_outside,
@@ -93,13 +92,17 @@ class Sandbox:
 
         def unasked() -> list[Path]:
             with self._lock:
-                return [] if self._secrets.was_asked else self._withheld(self._snapshot())
+                files = [] if self._secrets.was_asked else self._withheld(self._snapshot())
+            return list(filterfalse(self._permissions.denies_reading, files))
+
+        def note_asked() -> None:
+            with self._lock:
+                self._secrets.note_asked()
 
         async with self._asking:
-            files = await asyncio.to_thread(unasked)
-            if files := [file for file in files if not self._permissions.denies_reading(file)]:
+            if files := await asyncio.to_thread(unasked):
                 await ask(files)
-                await asyncio.to_thread(self._secrets.note_asked)
+                await asyncio.to_thread(note_asked)
 
     def prepare(self) -> None:
         """Do now what the next command would wait for. It is that command which reports a failure."""
@@ -114,20 +117,24 @@ class Sandbox:
             withheld = self._withheld(before, only_reading="" if is_writable else command)
             allowed = [*self._policy.readable, *self._permissions.named_places()]
             withheld += self._withheld_outside(allowed)
-            protected = (*before.protected, *self._policy.protected_places())
+            protected = list(filter(os.path.exists, dict.fromkeys(self._policy.protected_places())))
             layout = plan_layout(
                 self._policy,
                 is_writable=is_writable,
                 allowed=[*allowed, *filter(self._permissions.allows_secret_file, before.secret_files)],
-                read_only=(path for path in protected if not self._is_new_repository(path)),
+                read_only=filterfalse(self._is_new_repository, (*before.protected, *protected)),
+                pinned=protected,
                 withheld=withheld,
                 denied_edits=before.denied_edits,
                 denied_reads=before.denied_reads,
             )
             for file in before.secret_files:
                 layout.links |= link_targets(self._policy.secret_links(file))
-            variables = sorted(filter(self._is_withheld_variable, launch.environment.items()))
-            for name, _ in variables:
+            credentials = (
+                name for name, value in launch.environment.items() if is_credential_variable(name, value)
+            )
+            variables = sorted(filterfalse(self._permissions.allows_variable, credentials))
+            for name in variables:
                 del launch.environment[name]
             if is_writable:
                 _link_installed_caches(layout.temp)
@@ -137,8 +144,8 @@ class Sandbox:
             command=command,
             layout=layout,
             policy=self._policy,
-            files=[file for file in withheld if not self._permissions.denies_reading(file)],
-            variables=[name for name, _ in variables],
+            files=list(filterfalse(self._permissions.denies_reading, withheld)),
+            variables=variables,
             denied=sorted(before.denied_edits | before.denied_reads),
         )
         launch.sandboxed, launch.explain = True, explainer.notes
@@ -180,7 +187,7 @@ class Sandbox:
 
     def _snapshot(self) -> _Snapshot:
         policy = self._policy
-        if holds_home(policy.root):
+        if not self._backend and holds_home(policy.root):
             raise NoSandbox("the workspace holds your home folder; start toh in a project's folder")
         self._backend = self._backend or working_backend(policy.root)
         guarded = [self._guarded_files(top) for top in policy.tops]
@@ -233,9 +240,6 @@ class Sandbox:
 
     def _is_new_repository(self, path: Path) -> bool:
         return file_identity(path).inode in self._new_repositories
-
-    def _is_withheld_variable(self, variable: tuple[str, str]) -> bool:
-        return is_credential_variable(*variable) and not self._permissions.allows_variable(variable[0])
 
     def _take_back(self, before: _Snapshot, after: _Snapshot) -> Iterator[str]:
         """No mount can protect a link, or a path that does not exist yet."""
@@ -290,11 +294,10 @@ def file_identity(path: Path) -> Identity:
 
 
 class SecretAccess:
-    """Its methods block."""
+    """Which secret files commands may read: those that git tracks or a command made. Its methods block."""
 
     def __init__(self, policy: PathPolicy) -> None:
         self._policy = policy
-        self._lock = threading.Lock()
         self._tracked: dict[Path, tuple[object, set[Path]]] = {}  # By repository, with what it depends on.
 
     @property
@@ -302,9 +305,8 @@ class SecretAccess:
         return self._record.was_asked
 
     def note_asked(self) -> None:
-        with self._lock:
-            self._record.was_asked = True
-            self._save()
+        self._record.was_asked = True
+        self._save()
 
     def made(self, files: dict[Path, Identity]) -> set[Path]:
         made = set(self._record.made) if files else set()
@@ -319,9 +321,8 @@ class SecretAccess:
             if identity not in known and file not in others and self._policy.is_in_workspace(file)
         ]
         if new:
-            with self._lock:
-                self._record.made = [*self._record.made, *new][-_MAX_MADE:]
-                self._save()
+            self._record.made = [*self._record.made, *new][-_MAX_MADE:]
+            self._save()
 
     def tracked(self, files: Iterable[Path], new_repositories: Collection[Path]) -> set[Path]:
         """A repository that a command made proves nothing, since the command chose what it tracks."""

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -57,7 +57,7 @@ class Explainer(Struct, kw_only=True):
     files: list[Path]  # The secret files that are withheld.
     variables: list[str]
     denied: list[Path]
-    can_leave: bool = False  # Whether anyone could grant `unsandboxed`.
+    can_leave: Callable[[], bool] = bool  # Whether anyone could grant `unsandboxed`.
     is_news: bool = False  # Whether the model has yet to be told of these files and variables.
     given: set[str] = set()
 
@@ -66,7 +66,7 @@ class Explainer(Struct, kw_only=True):
         self.given.update(facts)
         if not facts:
             return []
-        leave = " If that matters, call again with `unsandboxed`." if self.can_leave else ""
+        leave = " If that matters, call again with `unsandboxed`." if self.can_leave() else ""
         return [f"[It ran in the sandbox. {' '.join(facts)}{leave}]"]
 
     def _facts(self, output: str) -> Iterator[str]:
