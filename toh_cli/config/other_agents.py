@@ -27,7 +27,7 @@ from toh_cli.core import paths
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Json, as_text
 from toh_cli.core.project import owning_folder
-from toh_cli.core.secrets import is_credential_variable
+from toh_cli.core.secret_patterns import is_credential_variable
 from toh_cli.core.text import without_comments
 
 _HOOK_FIELDS = ("type", "command", "args", "timeout", "if", "async", "matcher", "hooks")

@@ -4,7 +4,6 @@ One loose grammar reads every format, since a parser would give up on a broken f
 """
 
 import codecs
-import html
 import json
 import re
 from collections.abc import Iterator
@@ -104,8 +103,8 @@ def _values_of_credential(name: str, value: str) -> Iterator[SecretValue]:
 
 def values_of_variable(name: str, value: str) -> set[SecretValue]:
     """In a variable such as `DATABASE_URL`, only a part is secret."""
-    whole = _values_of_credential(name, value) if patterns.names_credential(name, value) else ()
-    return values_in_secret_file(f"_= {value}").union(whole)
+    whole = set(_values_of_credential(name, value) if patterns.names_credential(name, value) else ())
+    return whole if whole and re.fullmatch(r"[\w-]+", value) else whole | values_in_secret_file(f"_= {value}")
 
 
 def random_credentials(text: str) -> set[SecretValue]:
@@ -159,6 +158,8 @@ def _spellings(value: str) -> Iterator[SecretValue]:
     """As it is, and as JSON, Python, HTML, a URL and a shell write it."""
     if re.fullmatch(r"(?a)[\w.-]+", value):  # None of them escapes these.
         return iter([SecretValue(value)])
+    import html
+
     data = value.encode(errors="replace")
     shell = (value.replace("'", "'\\''"), re.sub(r'([$"`\\])', r"\\\1", value))
     in_code = (json.dumps(value)[1:-1], repr(value)[1:-1], repr(data)[2:-1], html.escape(value))

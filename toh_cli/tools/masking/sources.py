@@ -21,7 +21,7 @@ from toh_cli.tools.masking import parsing
 from toh_cli.tools.permissions.paths import GuardedFiles, PathPolicy
 
 _MAX_NAMED_FILES = 300
-_MAX_FOLDERS = 10
+_MAX_FOLDERS = 9
 _SMALL = 64_000  # A file or an output of this size can be looked through without a thread.
 _AGENT_SETTINGS = (".mcp.json", ".claude/settings.json", ".claude/settings.local.json", ".codex/config.toml")
 _PUBLIC_FILES = r".*\.pub|known_hosts.*|authorized_keys"
@@ -134,17 +134,19 @@ class SecretSources:
 
     def _files(self, call: str, output: str, paths: Sequence[Path]) -> Iterator[tuple[str, _Reason]]:
         """The secret ones come every time, since one can be a link out of the workspace."""
-        words, folders = _words(call), self._folders(call)
+        named, folders = self._named_by(call)
         hits = islice(dict.fromkeys(re.findall(_FILE_OF_HIT, f"\n{output}")), _MAX_NAMED_FILES)
         yield from ((path, "secret") for path in self._secret_files)
-        yield from ((path, "named") for path in _expanded(words, folders))
+        yield from ((path, "named") for path in named)
         yield from ((str(path), "printed") for path in paths)
         yield from ((os.path.join(folder, hit), "printed") for hit in hits for folder in folders)
 
-    def _folders(self, call: str) -> list[str]:
-        """Those that it may work in."""
-        root = str(self._root)
-        return [root, *filter(os.path.isdir, _expanded(_words(call), [root]))][:_MAX_FOLDERS]
+    def _named_by(self, call: str) -> tuple[list[str], list[str]]:
+        """The paths that it may mean, and the folders that it may work in."""
+        words = _words(call)[:_MAX_NAMED_FILES]
+        named = list(_existing(words, root := str(self._root)))
+        folders = list(filter(os.path.isdir, named))[:_MAX_FOLDERS]
+        return [*named, *(path for folder in folders for path in _existing(words, folder))], [root, *folders]
 
     def _is_secret(self, name: str, policy: PathPolicy) -> bool:
         return policy.is_secret(path := self._root / name) or policy.is_secret(policy.follow(path))
@@ -155,7 +157,7 @@ class SecretSources:
             status, known = os.stat(path), self._versions.get((path, reason))
             if not stat.S_ISREG(status.st_mode) or not status.st_size or known == stamp_of(status):
                 return True
-            return known is not None and status.st_size <= _SMALL and known == hash(_read_start(path))
+            return status.st_size < _SMALL and known == hash(_read_start(path, _SMALL))
         except (OSError, ValueError):
             return True
 
@@ -175,7 +177,7 @@ class SecretSources:
         named = [
             word for word in _words(call) if ":" in word and self._is_secret(word.rpartition(":")[2], policy)
         ]
-        folders = (*map(real_path, self._folders(call)), *policy.roots)
+        folders = (*map(real_path, self._named_by(call)[1]), *policy.roots)
         for repository in filter(None, set(map(repository_root, folders))):
             history = self._histories.setdefault(repository, _History(repository, self._root))
             for path, data in history.new_versions(policy, named):
@@ -288,9 +290,9 @@ def _settings_files(policy: PathPolicy) -> Iterator[Path]:
         yield from (git_folders(folder)[1] / "config", *map(folder.joinpath, _AGENT_SETTINGS))
 
 
-def _read_start(path: str | Path) -> bytes:
+def _read_start(path: str | Path, size: int = _MAX_FILE_BYTES) -> bytes:
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-        return file.read(_MAX_FILE_BYTES)
+        return file.read(size)
 
 
 def _words(call: str) -> list[str]:
@@ -298,9 +300,10 @@ def _words(call: str) -> list[str]:
     return [word for word in dict.fromkeys((*re.findall(_WORD, call), *quoted)) if "\0" not in word]
 
 
-def _expanded(words: list[str], folders: list[str]) -> Iterator[str]:
-    """What the words could mean to a shell in any of the folders."""
-    names = (os.path.expanduser(os.path.expandvars(word)) for word in words[:_MAX_NAMED_FILES])
-    for path in {os.path.join(folder, name) for name in names for folder in folders}:
-        is_pattern = 0 < path.count("*") < 4 and not os.path.lexists(path)
-        yield from islice(glob.iglob(path), _MAX_NAMED_FILES) if is_pattern else [path]
+def _existing(words: list[str], folder: str) -> Iterator[str]:
+    """What the words could mean to a shell in `folder`."""
+    for word in words:
+        if os.path.lexists(path := os.path.join(folder, os.path.expanduser(os.path.expandvars(word)))):
+            yield path
+        elif 0 < path.count("*") < 4:
+            yield from islice(glob.iglob(path), _MAX_NAMED_FILES)
