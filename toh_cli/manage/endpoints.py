@@ -2,12 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
-from typing import Literal
-from urllib.parse import quote, urlencode
+from typing import Any, Literal
+from urllib.parse import quote
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -21,7 +20,7 @@ from toh_cli.core.text import one_line, plural
 from toh_cli.net.client import HttpClient
 from toh_cli.providers.auth import find_key, key_source, request_headers
 from toh_cli.providers.catalog import current_catalog
-from toh_cli.providers.discovery import MAX_PAGES, discover_models, fetch_json, no_list
+from toh_cli.providers.discovery import MAX_PAGES, discover_models, fetch_json, list_at, no_list, typed_at
 from toh_cli.providers.model_registry import DiscoveredModel, default_model_of, save_discovered_models
 from toh_cli.providers.provider import CUSTOM, Provider, checked_url, enabled_provider, make_provider
 from toh_cli.providers.resolve import choose_model, route_of
@@ -60,60 +59,6 @@ _CLOCK = ToolSpec(
 )
 
 
-class _BedrockModel(Struct, rename="camel"):
-    model_id: str
-    model_name: str = ""
-    response_streaming_supported: bool = False
-    inference_types_supported: list[str] = []
-
-
-class _BedrockProfile(Struct, rename="camel"):
-    inference_profile_id: str
-    inference_profile_name: str = ""
-
-
-class _BedrockPage(Struct, rename="camel"):
-    model_summaries: list[_BedrockModel] = []
-    inference_profile_summaries: list[_BedrockProfile] = []
-    next_token: str | None = None
-
-
-async def discover_bedrock_models(client: HttpClient, route: Route) -> list[DiscoveredModel]:
-    """The models that answer on demand, and the inference profiles through which newer ones do."""
-    discovered = [
-        DiscoveredModel(model.model_id, model.model_name)
-        for model in (await _bedrock_page(client, route, "foundation-models", {})).model_summaries
-        if model.response_streaming_supported and "ON_DEMAND" in model.inference_types_supported
-    ]
-    query: dict[str, str] = {}
-    for _ in range(MAX_PAGES):
-        page = await _bedrock_page(client, route, "inference-profiles", query)
-        profiles = page.inference_profile_summaries
-        discovered += [
-            DiscoveredModel(each.inference_profile_id, each.inference_profile_name) for each in profiles
-        ]
-        if not page.next_token:
-            break
-        query = {"nextToken": page.next_token}
-    return discovered
-
-
-async def _bedrock_page(
-    client: HttpClient, route: Route, path: str, query: Mapping[str, str]
-) -> _BedrockPage:
-    base = route.base_url
-    if base.endswith(".amazonaws.com"):
-        base = base.replace("//bedrock-runtime.", "//bedrock.")
-    url = f"{base}/{path}?{urlencode(query, quote_via=quote)}".removesuffix("?")
-    signs = route.auth == "aws_sdk_default" and await find_key(route.key, route.provider) is None
-    headers = await signature_headers(client.redactor, "GET", url) if signs else None
-    answer = await fetch_json(client, route, "GET", url, headers=headers)
-    try:
-        return msgspec.convert(answer, _BedrockPage)
-    except msgspec.ValidationError as error:
-        raise no_list(url) from error
-
-
 class LocalEndpoint(Struct, frozen=True):
     vendor: str
     base_url: str
@@ -144,8 +89,36 @@ async def served_models(
     client: HttpClient, provider: Provider, key: Secret | None = None
 ) -> list[DiscoveredModel]:
     route = trial_route(provider, key)
-    discover = discover_bedrock_models if route.api == "bedrock_converse" else discover_models
-    return await discover(client, route)
+    return await (_bedrock_models if route.api == "bedrock_converse" else discover_models)(client, route)
+
+
+async def _bedrock_models(client: HttpClient, route: Route) -> list[DiscoveredModel]:
+    """The models that answer on demand, and the inference profiles through which newer ones do."""
+    base = route.base_url
+    if base.endswith(".amazonaws.com"):
+        base = base.replace("//bedrock-runtime.", "//bedrock.")
+    signs = route.auth == "aws_sdk_default" and await find_key(route.key, route.provider) is None
+
+    async def entries_at(path: str, kind: str) -> AsyncIterator[tuple[DiscoveredModel, Any]]:
+        url = f"{base}/{path}"
+        for _ in range(MAX_PAGES):
+            headers = await signature_headers(client.redactor, "GET", url) if signs else None
+            if not isinstance(page := await fetch_json(client, route, "GET", url, headers=headers), dict):
+                raise no_list(url)
+            for entry in list_at(page, f"{kind}Summaries"):
+                if id := typed_at(entry, f"{kind}Id", ""):
+                    yield DiscoveredModel(id, typed_at(entry, f"{kind}Name", "")), entry
+            if not (token := typed_at(page, "nextToken", "")):
+                return
+            url = f"{base}/{path}?nextToken={quote(token, safe='')}"
+
+    models = [
+        model
+        async for model, entry in entries_at("foundation-models", "model")
+        if entry.get("responseStreamingSupported")
+        and "ON_DEMAND" in list_at(entry, "inferenceTypesSupported")
+    ]
+    return models + [profile async for profile, _ in entries_at("inference-profiles", "inferenceProfile")]
 
 
 async def remember_models(provider: Provider, discovered: list[DiscoveredModel]) -> None:

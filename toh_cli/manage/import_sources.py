@@ -4,13 +4,14 @@ import os
 import re
 import sqlite3
 import tomllib
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
 from toh_cli.config.credentials import checked_key
 from toh_cli.config.settings import REFERENCE, VARIABLE_NAME, is_literal_key, variables_in
@@ -20,10 +21,9 @@ from toh_cli.core.options import THINKING_LEVELS, WireApi
 from toh_cli.core.paths import claude_dir, codex_dir
 from toh_cli.core.secrets import Secret
 from toh_cli.core.text import without_comments
+from toh_cli.providers.discovery import count_at, list_at, typed_at
 from toh_cli.providers.models_dev import WIRE_OF_PACKAGE
 from toh_cli.providers.route import KEY_HEADERS
-
-T = TypeVar("T")
 
 _MAX_FILE_BYTES = 16 * 1024 * 1024
 _PLACEHOLDER = (
@@ -33,20 +33,7 @@ _PLACEHOLDER = (
 _SUBSCRIPTION_TOKEN = "sk-ant-oat"
 _AUTH_OF_HEADER = {"authorization": "bearer", "api-key": "azure_api_key"}
 
-_MODEL_VARIABLES = [f"ANTHROPIC_DEFAULT_{size}_MODEL" for size in ("SONNET", "OPUS", "HAIKU")]
-_ALIASES = ("default", "best", "sonnet", "opus", "haiku", "fable", "opusplan")
-
-_VARIABLE = r"\{env:(\w+)\}"
-
-_WIRES: dict[str, WireApi] = {
-    "openai-completions": "chat_completions",
-    "openai-responses": "responses",
-    "azure-openai-responses": "responses",
-    "anthropic-messages": "anthropic_messages",
-    "google-generative-ai": "google_generative_ai",
-}
-# Pi's built-in providers whose names mean something else, or nothing, in the catalog.
-_VENDORS = {"zai": "zai-coding-plan", "zai-coding-cn": "zhipuai-coding-plan"}
+T = TypeVar("T")
 
 
 class FoundProvider(Struct, frozen=True):
@@ -73,7 +60,7 @@ class ImportScan:
                 fields.setdefault("key_env", variable[1])
             elif key := self.secret(name, text):
                 break
-        for header, value in (fields.pop("headers", None) or {}).items():
+        for header, value in fields.pop("headers", {}).items():
             auth = _AUTH_OF_HEADER.get(header.lower())
             if not is_literal_key(header, value):
                 headers[header] = value
@@ -81,8 +68,7 @@ class ImportScan:
                 key, fields["auth"] = self.secret(name, value.removeprefix("Bearer ")), auth
             else:
                 self.leave_out(name, f"the header {header}, which holds a key")
-        given = {field: value for field, value in (fields | {"headers": headers}).items() if value}
-        self.providers.append(FoundProvider(name, given, key))
+        self.providers.append(FoundProvider(name, _given(**fields, headers=headers), key))
 
     def secret(self, name: str, text: str) -> Secret | None:
         """None for text that is no API key."""
@@ -99,13 +85,23 @@ class ImportScan:
                 self.notes.append(error.message)
         return None
 
+    def keys_among(self, credentials: Json, program: str) -> dict[str, str]:
+        """By provider, from the credentials that OpenCode or Pi has saved."""
+        keys = {}
+        for id, entry in credentials.items():
+            if typed_at(entry, "type", "api") in ("api", "key", "api_key"):
+                keys[id] = typed_at(entry, "key", "")
+            else:
+                self.leave_out(id, f"a sign-in, which only {program} may use")
+        return keys
+
     def leave_out(self, name: str, what: str) -> None:
         self.notes.append(f"{name}: left out {what}.")
 
-    def read(self, path: Path, shape: type[T], *, toml: bool = False) -> T:
+    def read(self, path: Path) -> Json:
         """A missing file reads as an empty one."""
         self.searched.append(path)
-        return parse(contents(path) if path.exists() else b"", shape, str(path), toml=toml)
+        return parse(contents(path) if path.exists() else b"", Json, str(path), toml=path.suffix == ".toml")
 
     def read_table(self, path: Path, table: str) -> list[Json]:
         """The records of a table in an SQLite file, if there are both."""
@@ -124,22 +120,6 @@ class ImportScan:
             raise _unreadable(str(path), error) from error
 
 
-def folder(variable: str, usual: str) -> Path:
-    return Path(os.environ.get(variable) or usual).expanduser()
-
-
-def model_override(
-    context_window: int | None = None, max_tokens: int | None = None, images: bool = False
-) -> Json:
-    stated = {"context_window": context_window, "max_tokens": max_tokens, "images": images}
-    return {field: value for field, value in stated.items() if value and value > 0}
-
-
-def with_version(url: str | None, version: str = "v1") -> str | None:
-    """For programs whose base URL stops before the API's version."""
-    return url and url.strip().rstrip("/").removesuffix(f"/{version}") + f"/{version}"
-
-
 def contents(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
@@ -154,12 +134,11 @@ def parse(data: bytes | str | None, shape: type[T], source: str, *, toml: bool =
         if len(data or "") > _MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {_MAX_FILE_BYTES >> 20} MiB")
         text = data.decode("utf-8-sig") if isinstance(data, bytes) else data or ""
-        if toml:
-            return msgspec.convert(tomllib.loads(text), shape)
-        return msgspec.json.decode(without_comments(text), type=shape, strict=False)
+        document = tomllib.loads(text) if toml else msgspec.json.decode(without_comments(text))
+        return msgspec.convert(document, shape)
     except UnicodeDecodeError as error:
         raise _unreadable(source, "it is not UTF-8 text") from error
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise _unreadable(source, error) from error
 
 
@@ -167,386 +146,301 @@ def _unreadable(source: str, why: object) -> TohError:
     return TohError("CONFIG", f"Cannot read {source}: {why}.", "Nothing was imported. Fix it and try again.")
 
 
-class ClaudeSettings(Struct):
-    env: dict[str, Any] = {}
-    model: str | None = None
+def _text(table: object, *paths: str) -> str:
+    """The first that is given. Most of these programs have renamed a field at some time."""
+    return next(filter(None, (typed_at(table, path, "") for path in paths)), "")
+
+
+def _table(table: object, *paths: str) -> Json:
+    """Those at all of the paths, of which a later one wins."""
+    return {name: value for path in paths for name, value in typed_at(table, path, Json()).items()}
+
+
+def _texts(table: object, *paths: str) -> dict[str, str]:
+    return {name: str(value) for name, value in _table(table, *paths).items() if value}
+
+
+def _given(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _folder(variable: str, usual: str) -> Path:
+    return Path(os.environ.get(variable) or usual).expanduser()
+
+
+def _with_version(url: str, version: str = "v1") -> str:
+    """For programs whose base URL stops before the API's version."""
+    return url and url.strip().rstrip("/").removesuffix(f"/{version}") + f"/{version}"
+
+
+# Claude Code
+
+_CLAUDE_MODELS = [
+    "ANTHROPIC_MODEL",
+    "model",
+    *(f"ANTHROPIC_DEFAULT_{x}_MODEL" for x in ("SONNET", "OPUS", "HAIKU")),
+]
+_CLAUDE_ALIASES = ("default", "best", "sonnet", "opus", "haiku", "fable", "opusplan")
 
 
 def _find_claude_code(scan: ImportScan) -> None:
-    home = claude_dir()
-    shared, local = (
-        scan.read(home / name, ClaudeSettings) for name in ("settings.json", "settings.local.json")
-    )
-    _add_claude(scan, "claude-code", ClaudeSettings(shared.env | local.env, local.model or shared.model))
+    files = [scan.read(claude_dir() / name) for name in ("settings.json", "settings.local.json")]
+    _add_claude(scan, "claude-code", *files)
 
 
-def _add_claude(scan: ImportScan, name: str, settings: ClaudeSettings) -> None:
-    env = {variable: str(value) for variable, value in settings.env.items() if value}
-    url = env.get("ANTHROPIC_BASE_URL")
+def _add_claude(scan: ImportScan, name: str, *files: Json) -> None:
+    env: dict[str, str] = {}
+    for settings in files:
+        env |= _texts(settings, "env") | _given(model=_text(settings, "model"))
+    url = env.get("ANTHROPIC_BASE_URL", "")
     token, key = (scan.secret(name, env.get(f"ANTHROPIC_{kind}", "")) for kind in ("AUTH_TOKEN", "API_KEY"))
-    secret = token or key
-    if not (url or secret):
+    if not (url or token or key):
         return
-    named = [env.get("ANTHROPIC_MODEL"), settings.model, *map(env.get, _MODEL_VARIABLES)]
-    models = [model.removesuffix("[1m]") for model in named if model]
-    lines = [line.partition(":") for line in env.get("ANTHROPIC_CUSTOM_HEADERS", "").splitlines()]
+    models = (env[variable].removesuffix("[1m]") for variable in _CLAUDE_MODELS if variable in env)
+    lines = (line.partition(":") for line in env.get("ANTHROPIC_CUSTOM_HEADERS", "").splitlines())
     scan.add(
         name,
-        secret.reveal() if secret else None,
+        *(secret.reveal() for secret in (token, key) if secret),
         vendor=None if url else "anthropic",
-        base_url=with_version(url),
+        base_url=_with_version(url),
         api="anthropic_messages",
         auth="bearer" if token or (not key and "ANTHROPIC_AUTH_TOKEN" in env) else "api_key",
         headers={header.strip(): value.strip() for header, colon, value in lines if colon},
-        models={model: {} for model in models if model not in _ALIASES},
+        models={model: {} for model in models if model not in _CLAUDE_ALIASES},
     )
 
 
-class _CodexProvider(Struct):
-    name: str | None = None
-    base_url: str | None = None
-    wire_api: str = "responses"
-    env_key: str | None = None
-    experimental_bearer_token: str | None = None
-    http_headers: dict[str, str] = {}
-    env_http_headers: dict[str, str] = {}
-    query_params: dict[str, str] = {}
-    requires_openai_auth: bool = False
-
-
-class CodexConfig(Struct):
-    model: str | None = None
-    model_provider: str = "openai"
-    openai_base_url: str | None = None
-    model_providers: dict[str, _CodexProvider] = {}
-
-
-class CodexAuth(Struct):
-    key: str | None = field(default=None, name="OPENAI_API_KEY")
+# Codex
 
 
 def _find_codex(scan: ImportScan) -> None:
-    home = codex_dir()
-    config = scan.read(home / "config.toml", CodexConfig, toml=True)
-    key = scan.read(home / "auth.json", CodexAuth).key
-    for id, provider in config.model_providers.items():
-        _add_codex(scan, id, config, id, key if provider.requires_openai_auth else None)
+    config = scan.read(codex_dir() / "config.toml")
+    key = _text(scan.read(codex_dir() / "auth.json"), "OPENAI_API_KEY")
+    providers, selected = _table(config, "model_providers"), _text(config, "model_provider") or "openai"
+    relays = [id for id in providers if typed_at(providers[id], "requires_openai_auth", False)]
+    for id in providers:
+        _add_codex(scan, id, config, id, key if id in relays else "")
     # With a relay selected that takes this key, the key is the relay's and must not go to OpenAI.
-    selected = config.model_providers.get(config.model_provider)
-    if key and "openai" not in config.model_providers and not (selected and selected.requires_openai_auth):
+    if key and "openai" not in providers and selected not in relays:
         _add_codex(scan, "openai", config, "openai", key)
-    if config.model:
-        scan.default_model = (config.model_provider, config.model)
+    if model := _text(config, "model"):
+        scan.default_model = (selected, model)
 
 
-def _add_codex(scan: ImportScan, name: str, config: CodexConfig, id: str, key: str | None) -> None:
-    provider = config.model_providers.get(id, _CodexProvider(base_url=config.openai_base_url))
-    keys = (provider.env_key and f"${{{provider.env_key}}}", provider.experimental_bearer_token, key)
-    url = provider.base_url
-    if url and provider.query_params:
-        url = f"{url.rstrip('/')}?{urlencode(provider.query_params)}"
-    from_variables = {header: f"${{{variable}}}" for header, variable in provider.env_http_headers.items()}
-    headers = provider.http_headers | from_variables
-    keyless = not (any(keys) or provider.requires_openai_auth)
+def _add_codex(scan: ImportScan, name: str, config: Json, id: str, key: str) -> None:
+    provider = _table(config, "model_providers").get(id, {"base_url": config.get("openai_base_url")})
+    variable, url = _text(provider, "env_key"), _text(provider, "base_url")
+    keys = (variable and f"${{{variable}}}", _text(provider, "experimental_bearer_token"), key)
+    if url and (query := _texts(provider, "query_params")):
+        url = f"{url.rstrip('/')}?{urlencode(query)}"
+    from_variables = {header: f"${{{each}}}" for header, each in _texts(provider, "env_http_headers").items()}
+    model = _text(config, "model") if id == config.get("model_provider", "openai") else ""
     scan.add(
         name,
         *keys,
-        name=provider.name if name == id else None,
+        name=_text(provider, "name") if name == id else None,
         vendor=None if url else "openai",
         base_url=url,
-        api="chat_completions" if provider.wire_api == "chat" else "responses",
-        auth="none" if keyless else None,
-        headers=headers,
-        models={config.model: {}} if config.model and id == config.model_provider else None,
+        api="chat_completions" if _text(provider, "wire_api") == "chat" else "responses",
+        auth=None if any(keys) or typed_at(provider, "requires_openai_auth", False) else "none",
+        headers=_texts(provider, "http_headers") | from_variables,
+        models=model and {model: {}},
     )
 
 
-class _OpenCodeOptions(Struct):
-    base_url: str | None = field(default=None, name="baseURL")
-    key: str | None = field(default=None, name="apiKey")
-    headers: dict[str, str] = {}
+# OpenCode, whose settings have an older and a newer shape
 
-
-class _Limit(Struct):
-    context: int | None = None
-    output: int | None = None
-
-
-class _Inputs(Struct):
-    input: list[str] = []
-
-
-class _OpenCodeModel(Struct):
-    id: str | None = None
-    newer_id: str | None = field(default=None, name="modelID")
-    limit: _Limit = field(default_factory=_Limit)
-    modalities: _Inputs | None = None
-    capabilities: _Inputs | None = None
-
-
-class OpenCodeProvider(Struct):
-    name: str | None = None
-    npm: str = ""
-    package: str = ""
-    api: str | None = None
-    options: _OpenCodeOptions = field(default_factory=_OpenCodeOptions)
-    settings: _OpenCodeOptions | None = None
-    headers: dict[str, str] = {}
-    models: dict[str, _OpenCodeModel] = {}
-
-
-class _OpenCodeConfig(Struct):
-    model: object = None
-    provider: dict[str, OpenCodeProvider] = {}
-    providers: dict[str, OpenCodeProvider] = {}
-
-
-class _OpenCodeCredential(Struct):
-    type: str = "api"
-    key: str | None = None
+_OPENCODE_VARIABLE = r"\{env:(\w+)\}"
 
 
 def _find_opencode(scan: ImportScan) -> None:
-    providers: dict[str, OpenCodeProvider] = {}
-    default = ""
+    providers, default = Json(), ""
     for name in ("config.json", "opencode.json", "opencode.jsonc"):  # A later one wins.
-        config = scan.read(_home() / name, _OpenCodeConfig)
-        providers |= config.provider | config.providers
-        if isinstance(config.model, str):
-            default = config.model
+        config = scan.read(_opencode_folder() / name)
+        providers |= _table(config, "provider", "providers")
+        default = _text(config, "model") or default
     if default:
         id, _, model = default.partition("/")
-        listed = providers.get(id, OpenCodeProvider()).models.get(model, _OpenCodeModel())
-        scan.default_model = (id, listed.newer_id or listed.id or model)
-    keys = _saved_keys(scan, folder("XDG_DATA_HOME", "~/.local/share") / "opencode")
-    for id in {**providers, **keys}:
-        _add_opencode(scan, id, providers.get(id, OpenCodeProvider()), keys.get(id))
+        scan.default_model = (
+            id,
+            _text(_table(providers.get(id), "models").get(model), "modelID", "id") or model,
+        )
+    data = _folder("XDG_DATA_HOME", "~/.local/share") / "opencode"
+    saved, database = scan.read(data / "auth.json"), data / "opencode.db"
+    for record in scan.read_table(database, "credential"):
+        if record.get("active") != 0:  # A replaced key stays as an inactive record.
+            saved[str(record.get("integration_id"))] = parse(record.get("value"), Json, str(database))
+    keys = scan.keys_among(saved, "OpenCode")
+    for id in providers | keys:
+        _add_opencode(scan, id, providers.get(id, {}), keys.get(id))
 
 
-def _add_opencode(
-    scan: ImportScan, name: str, provider: OpenCodeProvider, saved_key: str | None = None
-) -> None:
-    options = provider.settings or provider.options
-    url = options.base_url or provider.api
-    if url:  # A provider's URL cannot refer to a variable.
-        url = re.sub(_VARIABLE, lambda match: os.environ.get(match[1], match[0]), url)
-    package = provider.package.removeprefix("aisdk:") or provider.npm
-    api = WIRE_OF_PACKAGE.get(package) if url else None
+def _add_opencode(scan: ImportScan, name: str, provider: Json, saved_key: str | None = None) -> None:
+    options = _table(provider, "options", "settings")
+    url = _text(options, "baseURL") or _text(provider, "api")  # toh's cannot refer to a variable.
+    url = re.sub(_OPENCODE_VARIABLE, lambda match: os.environ.get(match[1], match[0]), url)
+    api = WIRE_OF_PACKAGE.get(_text(provider, "package", "npm").removeprefix("aisdk:")) if url else None
     headers = {}
-    for header, value in (options.headers | provider.headers).items():
+    for header, value in (_texts(options, "headers") | _texts(provider, "headers")).items():
         if "{file:" in value:
             scan.leave_out(name, f"the header {header}, which comes from a file")
         else:
-            headers[header] = _with_variables(value)
+            headers[header] = re.sub(_OPENCODE_VARIABLE, r"${\1}", value)
+    models = {
+        _text(model, "modelID", "id") or id: _given(
+            context_window=count_at(model, "limit.context"),
+            max_tokens=count_at(model, "limit.output"),
+            images="image" in list_at(model, "capabilities.input") + list_at(model, "modalities.input"),
+        )
+        for id, model in _table(provider, "models").items()
+    }
     scan.add(
         name,
-        _key(scan, name, options.key or ""),
+        _opencode_key(scan, name, _text(options, "apiKey")),
         saved_key,
-        name=provider.name,
+        name=_text(provider, "name"),
         base_url=url,
         api=api,
         auth="api_key" if api in KEY_HEADERS else None,
         headers=headers,
-        models={
-            model.newer_id or model.id or id: model_override(
-                model.limit.context,
-                model.limit.output,
-                images="image" in (model.capabilities or model.modalities or _Inputs()).input,
-            )
-            for id, model in provider.models.items()
-        },
+        models=models,
     )
 
 
-def _home() -> Path:
-    return folder("XDG_CONFIG_HOME", "~/.config") / "opencode"
+def _opencode_folder() -> Path:
+    return _folder("XDG_CONFIG_HOME", "~/.config") / "opencode"
 
 
-def _with_variables(value: str) -> str:
-    return re.sub(_VARIABLE, r"${\1}", value)
-
-
-def _key(scan: ImportScan, name: str, value: str) -> str | None:
+def _opencode_key(scan: ImportScan, name: str, value: str) -> str | None:
     if not (file := re.fullmatch(r"\{file:(.+)\}", value.strip())):
-        return _with_variables(value)
+        return re.sub(_OPENCODE_VARIABLE, r"${\1}", value)
     try:
-        return contents(_home() / os.path.expanduser(file[1])).decode(errors="replace")
+        return contents(_opencode_folder() / os.path.expanduser(file[1])).decode(errors="replace")
     except TohError as error:
         scan.notes.append(f"{name}: left out the key. {error.message}")
         return None
 
 
-def _saved_keys(scan: ImportScan, home: Path) -> dict[str, str]:
-    saved = scan.read(home / "auth.json", dict[str, _OpenCodeCredential])
-    database = home / "opencode.db"
-    for record in scan.read_table(database, "credential"):
-        if record.get("active") != 0:  # A replaced key stays as an inactive record.
-            saved[str(record.get("integration_id"))] = parse(
-                record.get("value"), _OpenCodeCredential, str(database)
-            )
-    keys = {id: entry.key for id, entry in saved.items() if entry.type in ("api", "key") and entry.key}
-    for id in sorted(saved.keys() - keys.keys()):
-        scan.leave_out(id, "a sign-in, which only OpenCode may use")
-    return keys
+# Pi
 
-
-class _PiModel(Struct, rename="camel"):
-    id: str
-    type: str = ""
-    api: str = ""
-    base_url: str | None = None
-    reasoning: bool = False
-    input: list[str] = []
-    context_window: int | None = None
-    max_tokens: int | None = None
-    thinking_level_map: dict[str, object] = {}
-
-
-class PiProvider(Struct, rename="camel"):
-    name: str | None = None
-    base_url: str | None = None
-    api: str = ""
-    api_key: str | None = None
-    auth_header: bool = False
-    headers: dict[str, str] = {}
-    models: list[_PiModel] = []
-
-
-class _PiModels(Struct):
-    providers: dict[str, PiProvider] = {}
-
-
-class _PiCredential(Struct):
-    type: str = ""
-    key: str | None = None
+_PI_WIRES: dict[str, WireApi] = {
+    "openai-completions": "chat_completions",
+    "openai-responses": "responses",
+    "azure-openai-responses": "responses",
+    "anthropic-messages": "anthropic_messages",
+    "google-generative-ai": "google_generative_ai",
+}
+# Its built-in providers whose names mean something else, or nothing, in the catalog.
+_PI_VENDORS = {"zai": "zai-coding-plan", "zai-coding-cn": "zhipuai-coding-plan"}
 
 
 def _find_pi(scan: ImportScan) -> None:
-    home = folder("PI_CODING_AGENT_DIR", "~/.pi/agent")
-    providers = scan.read(home / "models.json", _PiModels).providers
-    saved = scan.read(home / "auth.json", dict[str, _PiCredential])
-    keys = {id: entry.key for id, entry in saved.items() if entry.type == "api_key"}
-    for id in sorted(saved.keys() - keys.keys()):
-        scan.leave_out(id, "a sign-in, which only Pi may use")
-    for id in {**providers, **keys}:
-        _add_pi(scan, id, providers.get(id, PiProvider()), keys.get(id))
+    home = _folder("PI_CODING_AGENT_DIR", "~/.pi/agent")
+    providers = _table(scan.read(home / "models.json"), "providers")
+    keys = scan.keys_among(scan.read(home / "auth.json"), "Pi")
+    for id in providers | keys:
+        _add_pi(scan, id, providers.get(id, {}), keys.get(id, ""))
 
 
-def _add_pi(scan: ImportScan, name: str, provider: PiProvider, saved_key: str | None = None) -> None:
-    def value_of(text: str | None, what: str) -> str:
-        if text and text.startswith("!"):
+def _add_pi(scan: ImportScan, name: str, provider: Json, saved_key: str = "") -> None:
+    def value_of(text: str, what: str) -> str:
+        if text.startswith("!"):
             scan.leave_out(name, f"{what}, which comes from a command")
             return ""
-        return re.sub(rf"(^|\s)\$({VARIABLE_NAME})$", r"\1${\2}", text or "")
+        return re.sub(rf"(^|\s)\$({VARIABLE_NAME})$", r"\1${\2}", text)
 
-    models = [model for model in provider.models if model.type not in ("image", "classifier")]
-    format = provider.api or next((model.api for model in models), "")
-    url = provider.base_url or next((model.base_url for model in models), None)
-    if format and format not in _WIRES:
+    listed = [
+        each for each in list_at(provider, "models") if _text(each, "type") not in ("image", "classifier")
+    ]
+    format, url = (_text(provider, key) or _text(next(iter(listed), None), key) for key in ("api", "baseUrl"))
+    if format and format not in _PI_WIRES:
         scan.leave_out(name, f"the provider, because toh does not speak {format}")
         return
-    elsewhere = [model for model in models if model.base_url not in (None, url)]
-    for model in elsewhere:
-        scan.leave_out(name, f"{model.id}, which has a URL of its own")
-    api = _WIRES.get(format) or ("anthropic_messages" if url and name == "anthropic" else None)
-    own_header = api in KEY_HEADERS and not provider.auth_header
-    headers = {header: value_of(value, f"the header {header}") for header, value in provider.headers.items()}
+    models = {}
+    for model in listed:
+        if _text(model, "baseUrl") in ("", url):
+            models[_text(model, "id")] = _pi_model(model, format)
+        else:
+            scan.leave_out(name, f"{_text(model, 'id')}, which has a URL of its own")
+    api = _PI_WIRES.get(format) or ("anthropic_messages" if url and name == "anthropic" else None)
+    headers = {
+        each: value_of(text, f"the header {each}") for each, text in _texts(provider, "headers").items()
+    }
     scan.add(
         name,
         value_of(saved_key, "the key"),
-        value_of(provider.api_key, "the key"),
-        name=provider.name,
-        vendor=None if url else _VENDORS.get(name),
-        base_url=with_version(url) if api == "anthropic_messages" else url,
+        value_of(_text(provider, "apiKey"), "the key"),
+        name=_text(provider, "name"),
+        vendor=None if url else _PI_VENDORS.get(name),
+        base_url=_with_version(url) if api == "anthropic_messages" else url,
         api=api,
-        auth="api_key" if own_header else None,
-        headers={header: value for header, value in headers.items() if value},
-        models={model.id: _override(model, format) for model in models if model not in elsewhere},
+        auth="api_key" if api in KEY_HEADERS and not typed_at(provider, "authHeader", False) else None,
+        headers=_given(**headers),
+        models=models,
     )
 
 
-def _override(model: _PiModel, format: str) -> Json:
-    fields = model_override(model.context_window, model.max_tokens, "image" in model.input)
-    if model.reasoning:
-        # The map takes a level away with null, and adds the two highest by naming them.
-        levels = {level: level for level in THINKING_LEVELS[:-2]} | model.thinking_level_map
-        fields["thinking_levels"] = [level for level in THINKING_LEVELS if levels.get(level) is not None]
-    if model.api != format and model.api in _WIRES:
-        fields["api"] = _WIRES[model.api]
-    return fields
+def _pi_model(model: Json, format: str) -> Json:
+    # The map takes a level away with null, and adds the two highest by naming them.
+    mapped = {level: level for level in THINKING_LEVELS[:-2]} | _table(model, "thinkingLevelMap")
+    levels = [level for level in THINKING_LEVELS if mapped.get(level) is not None]
+    return _given(
+        context_window=count_at(model, "contextWindow"),
+        max_tokens=count_at(model, "maxTokens"),
+        images="image" in list_at(model, "input"),
+        thinking_levels=typed_at(model, "reasoning", False) and levels,
+        api=_text(model, "api") != format and _PI_WIRES.get(_text(model, "api")),
+    )
 
 
-class _Codex(Struct):
-    auth: CodexAuth = field(default_factory=CodexAuth)
-    config: str | None = None
-
-
-class _Gemini(Struct):
-    env: dict[str, str] = {}
+# CC Switch, each of whose profiles holds the settings of another program
 
 
 def _find_cc_switch(scan: ImportScan) -> None:
-    for app, name, settings in _profiles(scan, Path("~/.cc-switch").expanduser()):
+    home = Path("~/.cc-switch").expanduser()
+    profiles = [
+        (str(record.get("app_type")), _text(record, "name", "id"), record.get("settings_config"))
+        for record in scan.read_table(home / "cc-switch.db", "providers")
+    ] or [
+        (app, _text(profile, "name") or id, msgspec.json.encode(_table(profile, "settingsConfig")))
+        for app, section in scan.read(home / "config.json").items()  # From before it had a database.
+        for id, profile in _table(section, "providers").items()
+    ]
+    for app, name, settings in profiles:
+        source = f"CC Switch's profile {name}"
         try:
-            _add_profile(scan, app, name, settings)
+            if add := _CC_SWITCH_APPS.get(app):
+                add(scan, name, parse(settings, Json, source))
+            else:
+                scan.leave_out(name, f"the profile, which is for {app}")
         except TohError as error:
             scan.notes.append(error.message)
 
 
-def _profiles(scan: ImportScan, home: Path) -> list[tuple[str, str, bytes | str | None]]:
-    if records := scan.read_table(home / "cc-switch.db", "providers"):
-        return [
-            (
-                str(record.get("app_type")),
-                str(record.get("name") or record.get("id")),
-                record.get("settings_config"),
-            )
-            for record in records
-        ]
-    older = scan.read(home / "config.json", dict[str, Any])
-    return [
-        (app, str(profile.get("name") or id), msgspec.json.encode(profile.get("settingsConfig") or {}))
-        for app, section in older.items()
-        if isinstance(section, dict) and isinstance(section.get("providers"), dict)
-        for id, profile in section["providers"].items()
-        if isinstance(profile, dict)
-    ]
+def _add_codex_profile(scan: ImportScan, name: str, profile: Json) -> None:
+    config = parse(_text(profile, "config"), Json, f"CC Switch's profile {name}", toml=True)
+    id, key = _text(config, "model_provider") or "openai", _text(profile, "auth.OPENAI_API_KEY")
+    if key or id in _table(config, "model_providers"):
+        _add_codex(scan, name, config, id, key)
 
 
-def _add_profile(scan: ImportScan, app: str, name: str, settings: bytes | str | None) -> None:
-    source = f"CC Switch's profile {name}"
-    match app:
-        case "claude" | "claude-desktop":
-            _add_claude(scan, name, parse(settings, ClaudeSettings, source))
-        case "codex" | "grokbuild":
-            profile = parse(settings, _Codex, source)
-            config = parse(profile.config, CodexConfig, source, toml=True)
-            if profile.auth.key or config.model_provider in config.model_providers:
-                _add_codex(scan, name, config, config.model_provider, profile.auth.key)
-        case "gemini":
-            _add_gemini(scan, name, parse(settings, _Gemini, source).env)
-        case "opencode":
-            _add_opencode(scan, name, parse(settings, OpenCodeProvider, source))
-        case "pi":
-            _add_pi(scan, name, parse(settings, PiProvider, source))
-        case _:
-            scan.leave_out(name, f"the profile, which is for {app}")
-
-
-def _add_gemini(scan: ImportScan, name: str, env: dict[str, str]) -> None:
-    key, url, model = (env.get(each) for each in ("GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL", "GEMINI_MODEL"))
+def _add_gemini(scan: ImportScan, name: str, profile: Json) -> None:
+    variables = ("GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL", "GEMINI_MODEL")
+    key, url, model = (_text(profile, f"env.{each}") for each in variables)
     if key or url:
-        scan.add(
-            name,
-            key,
-            vendor=None if url else "google",
-            base_url=with_version(url, "v1beta"),
-            api="google_generative_ai",
-            auth="api_key",
-            models={model: {}} if model else None,
-        )
+        place = {"base_url": _with_version(url, "v1beta")} if url else {"vendor": "google"}
+        scan.add(name, key, **place, api="google_generative_ai", auth="api_key", models=model and {model: {}})
 
 
+_CC_SWITCH_APPS: dict[str, Callable[[ImportScan, str, Json], None]] = {
+    "claude": _add_claude,
+    "claude-desktop": _add_claude,
+    "codex": _add_codex_profile,
+    "grokbuild": _add_codex_profile,
+    "gemini": _add_gemini,
+    "opencode": _add_opencode,
+    "pi": _add_pi,
+}
 PROGRAMS = {
     "claude-code": _find_claude_code,
     "codex": _find_codex,

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -61,6 +61,8 @@ _FIRST_PAGE = {"anthropic_messages": {"limit": "1000"}, "google_generative_ai": 
 
 _LOCAL_TIMEOUT = 5.0
 
+T = TypeVar("T")
+
 
 async def discover_models(client: HttpClient, route: Route) -> list[DiscoveredModel]:
     address, _, query = route.base_url.partition("?")
@@ -115,6 +117,16 @@ def value_at(value: Any, path: str) -> Any:
     return value
 
 
+def typed_at(value: Any, path: str, default: T) -> T:
+    """What is at the dotted path, if it is of the same type as `default`."""
+    found = value.get(path) if isinstance(value, dict) and "." not in path else value_at(value, path)
+    return found if isinstance(found, type(default)) else default
+
+
+def list_at(value: Any, path: str) -> list[Any]:
+    return typed_at(value, path, [])
+
+
 def count_at(value: Any, *paths: str) -> int | None:
     """The first positive whole number at one of the dotted paths."""
     for path in paths:
@@ -143,28 +155,28 @@ def _parse_entry(entry: Any, route: Route) -> DiscoveredModel | None:
         return None
     if isinstance(methods, list) and "generateContent" not in methods:
         return None
-    is_gemini = route.api == "google_generative_ai"
-    name = fields.get("displayName") or fields.get("display_name") or fields.get("name")
-    found = DiscoveredModel(
-        id.removeprefix("models/") if is_gemini else id,
-        name if isinstance(name, str) else "",
-        count_at(fields, *_WINDOW_FIELDS),
-        count_at(fields, *_OUTPUT_FIELDS),
-        str(fields.get("owned_by") or ""),
-    )
-    abilities = {ability: _has_ability(fields, paths) for ability, paths in _ABILITIES.items()}
-    levels, controls = _thinking(fields)
-    found = replace(found, **abilities, thinking_levels=levels, thinking_controls=controls)
     # A signed-in account's list has some models that cannot be used.
     if route.dialect == "chatgpt" and fields.get("visibility", "list") != "list":
         return None
+    names = (typed_at(fields, key, "") for key in ("displayName", "display_name", "name"))
+    levels, controls = _thinking(fields)
+    found = DiscoveredModel(
+        id.removeprefix("models/") if route.api == "google_generative_ai" else id,
+        next(filter(None, names), ""),
+        count_at(fields, *_WINDOW_FIELDS),
+        count_at(fields, *_OUTPUT_FIELDS),
+        typed_at(fields, "owned_by", ""),
+        thinking_levels=levels,
+        thinking_controls=controls,
+    )
+    found = replace(found, **{ability: _has_ability(fields, paths) for ability, paths in _ABILITIES.items()})
     return _copilot(found, fields) if route.dialect == "copilot" else found
 
 
 def _has_ability(entry: Json, places: tuple[str, ...]) -> bool | None:
     for place in places:
         path, _, word = place.partition(":")
-        if word and (listed := _list_at(entry, path)):
+        if word and (listed := list_at(entry, path)):
             return word in listed
         if isinstance(stated := value_at(entry, path), bool):
             return stated
@@ -183,7 +195,7 @@ def _thinking(entry: Json) -> tuple[tuple[ThinkingLevel, ...], tuple[Control, ..
     elif supports("thinking.types.enabled"):
         offered, controls = [*BUDGET_LEVELS], ("budget",)
     else:
-        listed = (level for path in _EFFORT_LISTS for level in _list_at(entry, path))
+        listed = (level for path in _EFFORT_LISTS for level in list_at(entry, path))
         offered = [value_at(level, "effort") or level for level in listed]
     is_optional = supports("thinking.types.disabled") or supports("thinking.types.enabled")
     has_off = is_optional or "none" in offered
@@ -194,7 +206,7 @@ def _thinking(entry: Json) -> tuple[tuple[ThinkingLevel, ...], tuple[Control, ..
 def _copilot(found: DiscoveredModel, entry: Json) -> DiscoveredModel | None:
     if value_at(entry, "policy.state") == "disabled" or entry.get("model_picker_enabled") is False:
         return None
-    limits, endpoints = value_at(entry, "capabilities.limits"), _list_at(entry, "supported_endpoints")
+    limits, endpoints = value_at(entry, "capabilities.limits"), list_at(entry, "supported_endpoints")
     return replace(
         found,
         # The limit on the prompt is the one that a conversation runs into, and can be far below the window.
@@ -202,11 +214,6 @@ def _copilot(found: DiscoveredModel, entry: Json) -> DiscoveredModel | None:
         max_output_tokens=count_at(limits, "max_output_tokens"),
         api=next((api for path, api in _COPILOT_ENDPOINTS.items() if path in endpoints), None),
     )
-
-
-def _list_at(entry: Json, path: str) -> list[Any]:
-    found = value_at(entry, path)
-    return found if isinstance(found, list) else []
 
 
 async def served_window(client: HttpClient, route: Route) -> int | None:
@@ -244,7 +251,7 @@ async def _ollama_window(client: HttpClient, route: Route, root: str) -> int | N
 
 
 def _entry(listing: Any, field: str, id: str) -> Json | None:
-    for entry in _list_at(listing, field):
+    for entry in list_at(listing, field):
         if isinstance(entry, dict) and (entry.get("id") or entry.get("name")) in (id, f"{id}:latest"):
             return entry
     return None
