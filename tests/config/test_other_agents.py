@@ -37,6 +37,7 @@ def denied(root):
     [
         ("Bash", "bash:*", "bash:*"),
         ("Bash(npm test:*)", "bash:npm test *", "bash:npm test *"),
+        ("Bash(git\xa0push *)", "bash:git push *", "bash:git push *"),
         ("Bash(*secret*)", "bash:*secret*", ""),
         ("Bash(for f in *)", "", ""),
         ("Read(.env)", "read:**/.env", "read:**/.env"),

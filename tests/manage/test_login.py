@@ -140,3 +140,20 @@ def test_a_store_that_cannot_be_read_is_left_alone(login, home, content):
     (home / "credentials.json").write_text(content)
     assert "credentials.json" in login(status=1).err
     assert (home / "credentials.json").read_text() == content
+
+
+@pytest.mark.parametrize(
+    ("id", "served", "default"),
+    [
+        ("baichuan", [], None),
+        ("yi", ["yi-lightning"], "yi/yi-lightning"),
+        ("lilac", ["zai-org/glm-5.2"], "lilac/zai-org/glm-5.2"),  # The catalog calls it deprecated.
+        ("tokenrouter", ["z-ai/glm-5.3-free"], None),
+    ],
+)
+def test_a_first_login_sets_a_default_or_says_how_to(login, cli, server, configure, id, served, default):
+    configure(f'providers.{id}.base_url = "{server.url}/v1"')
+    serve_models(server, *served)
+    said, how = cli("login", id, "--key-stdin", input=KEY).err, f"toh models use {id}/MODEL"
+    assert (load_settings().model, how in said) == (default, not default)
+    assert default or how in cli("hello", status=2).err

@@ -32,7 +32,7 @@ def read_rule(text: str, effect: Effect, folder: Path, root: Path) -> ClaudeRule
     tool, specifier = _FORMER_NAMES.get(found[1], found[1]), (found[2] or "").strip()
     specifier = "" if specifier == "*" else specifier
     if tool == "Bash":
-        specifier = re.sub(r":\*$", " *", specifier)
+        specifier = re.sub(r":\*$", " *", specifier.replace("\xa0", " "))  # As when copied from a page.
         converted = _command_rule(specifier, effect)
     elif tool in _READING + _EDITING and (specifier or tool in ("Read", "Edit") or effect == "allow"):
         pattern = _path_pattern(specifier, effect, folder, root) if specifier else "*"

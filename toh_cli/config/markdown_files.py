@@ -27,7 +27,7 @@ _MAX_DEPTH = 5  # Of subfolders.
 _OPENING = r"\s*(?:<!--(?s:.*?)-->\s*|```\w*\s*)?---+[ \t]*(?=\n)"
 _CLOSING = r"\n(?:[ \t]{0,1}---+|\.\.\.)[ \t]*(?:\n|\Z)"
 # Generated descriptions hold example dialogues, whose lines are not indented.
-_KEY = r"""\n ?(?!(?:[Uu]ser|[Aa]ssistant|Context):)["']?(\w[\w-]*)["']?[ \t]*:"""
+_KEY = r"""\n[ \xa0]?(?!(?:[Uu]ser|[Aa]ssistant|Context):)["']?(\w[\w-]*)["']?[^\S\n]*[:\uff1a]"""
 _COMMENT = r"(?m)(?:^|[ \t])#.*$"
 _BRACKETED = r"\((?:[^()\n]|\([^()\n]*\))*\)|\{[^{}\n]*\}"
 

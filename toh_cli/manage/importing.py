@@ -34,6 +34,7 @@ from toh_cli.providers.auth import (
     needs_key,
 )
 from toh_cli.providers.catalog import current_catalog
+from toh_cli.providers.model_registry import default_model_of
 from toh_cli.providers.presets import VENDOR_ALIASES, preset_for
 from toh_cli.providers.provider import Provider, find_provider, origin_of, same_endpoint
 
@@ -110,8 +111,8 @@ async def _adopt_default(plan: ImportPlan) -> list[Note]:
     # A provider without a key must not take the place of a provider that a variable has chosen so far.
     providers = [each.draft.provider for each in plan.providers if not needs_key(each.draft.provider)]
     for provider in sorted(providers, key=lambda provider: provider.id != provider_id):
-        if notes := await adopt_default(provider, model if provider.id == provider_id else None):
-            return notes
+        if chosen := (model if provider.id == provider_id else None) or default_model_of(provider):
+            return await adopt_default(provider, chosen)
     return []
 
 

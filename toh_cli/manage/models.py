@@ -20,7 +20,7 @@ from toh_cli.providers.auth import (
 )
 from toh_cli.providers.model_registry import default_model_of, model_of, models_of, typo_notes
 from toh_cli.providers.provider import Provider, all_providers, enabled_provider, find_provider
-from toh_cli.providers.resolve import choose_model, route_of, split_model
+from toh_cli.providers.resolve import choose_model, choose_model_hint, route_of, split_model
 from toh_cli.providers.route import Model
 
 Note = Hint | str  # Something to tell the user after a change. One that names a command is a `Hint`.
@@ -151,11 +151,12 @@ def login_hint(provider: Provider, advice: str = "", suggestion: str = "Run {}."
 
 
 async def adopt_default(provider: Provider, model: str | None = None) -> list[Note]:
-    """Make one of the provider's models the default if there is none yet. Returns a note if it did."""
-    model = model or default_model_of(provider)
-    if model is None or not provider.table.enabled or load_settings().model:
+    """Make one of the provider's models the default if there is none yet. Returns what to tell the user."""
+    if not provider.table.enabled or load_settings().model:
         return []
-    return await asyncio.to_thread(_save_first_default, f"{provider.id}/{model}")
+    if model := model or default_model_of(provider):
+        return await asyncio.to_thread(_save_first_default, f"{provider.id}/{model}")
+    return [choose_model_hint(provider.id).after(f"{provider.id} has no default model.")]
 
 
 def _save_first_default(reference: str) -> list[Note]:

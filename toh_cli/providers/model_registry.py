@@ -96,8 +96,10 @@ def models_of(provider: Provider) -> list[Model]:
 
 
 def default_model_of(provider: Provider) -> str | None:
-    models = [model for model in models_of(provider) if not model.hidden and not model.deprecated]
-    discovered, ids = load_discovered_models(provider), [model.id for model in models]
+    shown, discovered = [m for m in models_of(provider) if not m.hidden], load_discovered_models(provider)
+    # The catalog can call all of a vendor's models deprecated while the endpoint still serves them.
+    models = [m for m in shown if not m.deprecated] or [m for m in shown if m.id in discovered]
+    ids = [model.id for model in models]
     usual = provider.preset.default_model
     if (provider.is_preset and usual in ids) or (provider.preset.plan_for and not ids):
         return usual

@@ -13,6 +13,7 @@ from toh_cli.config.settings import ModelOverride, Settings
 from toh_cli.core import paths
 from toh_cli.core.errors import LIST_MODELS, Hint, TohError, login_command, suggest
 from toh_cli.core.options import ToolSet, WireApi
+from toh_cli.providers.auth import configured_providers, has_stored_key
 from toh_cli.providers.catalog import URL_VARIABLES, cache_file, utc_date
 from toh_cli.providers.model_registry import default_model_of, discovered_models_file, model_of, typo_notes
 from toh_cli.providers.presets import FIRST_RUN, PRESETS
@@ -58,11 +59,15 @@ def choose_model(settings: Settings, provider: str | None, model: str | None) ->
         hint = suggest(
             "Name one, or list them with {}.", f"toh refresh-catalog --provider {provider}", "/model"
         )
-        raise TohError("NO_MODEL", f"No model of {provider} is known yet.", hint)
+        raise TohError("NO_MODEL", f"{provider} has no default model.", hint)
     if not model.strip():
         raise TohError("USAGE", "The model id is empty.", LIST_MODELS)
     notices = [f"Using {provider}/{model}, because {variable} is set."] if variable else []
     return ModelChoice(provider, model, " ".join(notices + typo_notes(chosen, model)))
+
+
+def choose_model_hint(provider: str) -> Hint:
+    return suggest("Choose one with {}.", f"toh models use {provider}/MODEL", "/model")
 
 
 def split_model(reference: str) -> tuple[str, str]:
@@ -74,9 +79,13 @@ def split_model(reference: str) -> tuple[str, str]:
 
 
 def _first_run(settings: Settings) -> tuple[str, str]:
-    for variable, provider in FIRST_RUN.items():
-        if os.environ.get(variable, "").strip() and find_provider(settings, provider).table.enabled:
-            return provider, variable
+    for variable, id in FIRST_RUN.items():
+        if os.environ.get(variable, "").strip() and find_provider(settings, id).table.enabled:
+            return id, variable
+    for provider in configured_providers(settings):
+        if provider.table.enabled and has_stored_key(provider):
+            message = f"{provider.id} has a key, but there is no default model yet."
+            raise TohError("NO_MODEL", message, choose_model_hint(provider.id))
     raise TohError("NO_MODEL", "No model is set up yet.", _HOW_TO_START)
 
 

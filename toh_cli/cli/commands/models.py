@@ -76,7 +76,7 @@ def models(
     elif provider:
         say(f"No current model of {provider} is known. `toh refresh-catalog --provider {provider}` asks it.")
     else:
-        say("No provider is set up. Run `toh login` or `toh providers add`; --all lists every model.")
+        say("No model is known yet. Run `toh login` or `toh providers add`; --all lists every model.")
 
 
 @app.command()
