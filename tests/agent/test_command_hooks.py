@@ -440,3 +440,13 @@ async def test_trusted_variables_reach_commands_and_hooks_but_choose_no_key_or_u
     assert Path("../seen").read_text() == "mine,80,,\n"  # A hook loads no code that the model can write.
     ignored = [name for item in settings_items(workspace) for name in item.ignored]
     assert ignored == [f"env.{name}" for name in refused]
+
+
+@pytest.mark.parametrize("prompt", ["go", "/go"])
+def test_undo_takes_back_what_the_hooks_before_a_prompt_change(cli, server, workspace, prompt):
+    make_files(workspace, {".claude/commands/go.md": "Go.", "a": "mine\n"})
+    set_up(SessionStart="echo started >> a", UserPromptSubmit="echo prompted > b")
+    server.play(says("Done."))
+    assert cli("-m", MODEL, "--json", prompt).json["files_changed"] == ["a", "b"]
+    cli("undo", "--yes")
+    assert (Path("a").read_text(), Path("b").exists()) == ("mine\n", False)

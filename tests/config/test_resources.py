@@ -27,6 +27,7 @@ def states(root):
         '---\nlicense: MIT\ndescription: "Use when: \\u0061sked" # why\nmetadata:\n  name: other\n---\nBody',
         "---\ndescription: >-\n  Use when:\n\n  asked\nname: 'pdf' # short\n---\nBody",
         "\n<!-- MIT -->\n---\n# About\n  Description : Use when:\n    asked\n---\nBody",
+        "---\nname: pdf\n\xa0description\xa0\uff1aUse when: asked\n---\nBody",
         "```yaml\n---\ndescription: Use when: asked\n---\nBody",
         "---\rdescription: |\r  Use when: asked\r...\rBody",
     ],

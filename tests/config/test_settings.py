@@ -48,6 +48,13 @@ def test_an_edit_keeps_comments_the_mode_and_a_link(home, tmp_path):
     assert stat.S_IMODE(real.stat().st_mode) == 0o640
 
 
+def test_an_edit_adds_to_a_file_whose_last_line_has_no_end(configure):
+    configure("chat.mouse = false")
+    with editing_settings() as document:
+        document["model"] = "a/b"
+    assert (load_settings().chat.mouse, load_settings().model) == (False, "a/b")
+
+
 def test_an_edit_that_would_break_the_file_is_not_saved(home, configure):
     configure('mode = "auto"')
     with pytest.raises(TohError), editing_settings() as document:

@@ -232,27 +232,31 @@ class CommandHooks(Hooks):
 
     # The session
 
-    async def open_session(self, turn: TurnContext) -> None:
+    async def open_session(self, turn: TurnContext, *, in_turn: bool = False) -> None:
         """Unless it is open already. An earlier one ends first."""
         earlier = self._latest
         if not earlier or earlier.session is not turn.session:
             switch = "resume" if turn.session.context else "clear"
             await self._end_session(switch)
             source = switch if earlier or turn.session.context else "startup"
-            self._start_notes = await self._start_session(turn, source)
+            self._start_notes = await self._start_session(turn, source, in_turn=in_turn)
         self._latest = turn
 
     async def submit(self, turn: TurnContext, prompt: UserMessage) -> None:
         """Put the prompt to the hooks, once. For a command, that is done before it is expanded."""
         if self._prompt_notes is None:
             self._stop_idle_timer()
-            await self.open_session(turn)
-            self._prompt_notes = await self.review_message(turn, prompt) if prompt.content else []
+            await self.open_session(turn, in_turn=True)
+            self._prompt_notes = (
+                await self.review_message(turn, prompt, in_turn=True) if prompt.content else []
+            )
             self._check_stopped()
 
-    async def review_message(self, turn: TurnContext, prompt: UserMessage) -> list[Note]:
+    async def review_message(
+        self, turn: TurnContext, prompt: UserMessage, *, in_turn: bool = False
+    ) -> list[Note]:
         """What the prompt hooks add to a message of the user's. Raises if one blocks it."""
-        answers = await self._runner.fire(turn, "UserPromptSubmit", prompt=prompt.text)
+        answers = await self._runner.fire(turn, "UserPromptSubmit", {"prompt": prompt.text}, in_turn=in_turn)
         if reason := _reasons(answers) or _stop_reason(answers):
             raise TohError("PERMISSION_DENIED", f"A hook blocked the prompt: {sentence(reason)}", _LIST_HOOKS)
         return _notes(answers)
@@ -265,23 +269,25 @@ class CommandHooks(Hooks):
 
     async def before_steering(self, turn: TurnContext, message: UserMessage) -> UserMessage:
         try:
-            return replace(message, content=(*message.content, *await self.review_message(turn, message)))
+            notes = await self.review_message(turn, message, in_turn=True)
+            return replace(message, content=(*message.content, *notes))
         except TohError as error:
             turn.emit(Notice(error.message))
             return UserMessage(())
 
     async def before_compact(self, turn: TurnContext) -> None:
         trigger = "auto" if turn.is_prompt_stored else "manual"
-        answers = await self._runner.fire(
-            turn, "PreCompact", trigger, trigger=trigger, custom_instructions=""
-        )
+        fields = {"trigger": trigger, "custom_instructions": ""}
+        answers = await self._runner.fire(turn, "PreCompact", fields, trigger)
         if (reason := _reasons(answers)) and trigger == "manual":
             raise TohError("PERMISSION_DENIED", f"A hook blocked the compaction: {reason}", _LIST_HOOKS)
         if reason:
             tell(turn, f"The context window is full, so toh compacts although a hook objects: {reason}")
 
     async def after_compact(self, turn: TurnContext) -> None:
-        if not turn.parent and (notes := await self._start_session(turn, "compact")):
+        if not turn.parent and (
+            notes := await self._start_session(turn, "compact", in_turn=turn.is_prompt_stored)
+        ):
             turn.store(UserMessage(tuple(notes)))
 
     async def after_step(self, turn: TurnContext) -> None:
@@ -339,9 +345,9 @@ class CommandHooks(Hooks):
         await self._end_session("other")
         await self._runner.aclose()
 
-    async def _start_session(self, turn: TurnContext, source: str) -> list[Note]:
-        model = turn.model.resolver.selection.model
-        answers = await self._runner.fire(turn, "SessionStart", source, source=source, model=model)
+    async def _start_session(self, turn: TurnContext, source: str, *, in_turn: bool) -> list[Note]:
+        fields = {"source": source, "model": turn.model.resolver.selection.model}
+        answers = await self._runner.fire(turn, "SessionStart", fields, source, in_turn=in_turn)
         self._note_stop(answers)
         report_blocks(turn, answers)
         return _notes(answers)
@@ -349,7 +355,7 @@ class CommandHooks(Hooks):
     async def _end_session(self, reason: str) -> None:
         turn, self._latest = self._latest, None
         if turn:
-            report_blocks(turn, await self._runner.fire(turn, "SessionEnd", reason, reason=reason))
+            report_blocks(turn, await self._runner.fire(turn, "SessionEnd", {"reason": reason}, reason))
 
     def _notify(self, kind: str, message: str) -> None:
         fields = {"notification_type": kind, "title": "toh", "message": message}

@@ -236,22 +236,33 @@ class HookRunner:
         return [(hook, fields) for hook in hooks if name is None or hook.matches(name)]
 
     async def fire(
-        self, turn: TurnContext, event: HookEvent, name: str | None = None, **fields: Any
+        self,
+        turn: TurnContext,
+        event: HookEvent,
+        fields: Json,
+        name: str | None = None,
+        *,
+        in_turn: bool = False,
     ) -> list[Answer]:
-        return await self._run_groups(turn, [self.runs_for(event, fields, name)])
+        run = self._run_in_turn if in_turn else self._run_groups
+        return await run(turn, [self.runs_for(event, fields, name)])
 
     async def run_on_files(
         self, turn: TurnContext, groups: list[list[Run]], seen: dict[str, str]
     ) -> tuple[list[Answer], dict[str, str]]:
-        """What these change belongs to the turn. Also gives the new digests of the known files."""
-        if not (first := next((hook for runs in groups for hook, _ in runs), None)):
-            return [], {}
+        """Also gives the new digests of the files in `seen` that the hooks change."""
+        if not (seen and any(groups)):
+            return await self._run_in_turn(turn, groups), {}
         before = await asyncio.to_thread(_digests, seen)
-        answers = await self._checkpointer.run_attributed(
-            f"hook {first.event}", self._run_groups, turn, groups
-        )
+        answers = await self._run_in_turn(turn, groups)
         after = await asyncio.to_thread(_digests, [path for path in before if before[path] == seen[path]])
         return answers, {path: now for path, now in after.items() if now != seen[path]}
+
+    async def _run_in_turn(self, turn: TurnContext, groups: list[list[Run]]) -> list[Answer]:
+        """What these hooks change belongs to the turn, so undo takes it back."""
+        if not (first := next((hook for runs in groups for hook, _ in runs), None)):
+            return []
+        return await self._checkpointer.run_attributed(f"hook {first.event}", self._run_groups, turn, groups)
 
     async def _run_groups(self, turn: TurnContext, groups: list[list[Run]]) -> list[Answer]:
         """The hooks of a group run side by side, and one command only once."""

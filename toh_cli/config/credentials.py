@@ -92,6 +92,18 @@ def sign_in_file(name: str, suffix: str) -> Path:
     return paths.data_dir() / "sign-in" / f"{quote(name, safe='')}.{suffix}"
 
 
+@cache
+def persistent_id(file: Path) -> str:
+    """A random UUID that stays the same. Each vendor has its own, so that none can match another's."""
+    with suppress(OSError, ValueError):
+        return str(uuid.UUID(file.read_bytes().decode().strip()))
+    id = str(uuid.uuid4())
+    with suppress(OSError):  # A read-only home must not stop a request. Nor need one wait for an fsync.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"{id}\n")
+    return id
+
+
 def checked_key(text: str, where: str) -> Secret:
     """`text` as a key that a header can carry. `where` names its source, for the error."""
     key = Secret(text.lstrip("\ufeff").strip())
@@ -198,6 +210,9 @@ def _replace_entry(name: str, entry: StoredKey | None) -> StoredKey | None:
     return previous
 
 
+# The system's keyring, which can be missing, broken, or silent for minutes
+
+
 class KeyringUnavailable(Exception):
     """Its text completes the sentence "The keyring ..."."""
 
@@ -249,15 +264,3 @@ async def _ask_keyring(action: Callable[[ModuleType], T]) -> T:
     except TimeoutError:
         _unanswered.append(outcome)
         raise silent from None
-
-
-@cache
-def persistent_id(file: Path) -> str:
-    """A random UUID that stays the same. Each vendor has its own, so that none can match another's."""
-    with suppress(OSError, ValueError):
-        return str(uuid.UUID(file.read_bytes().decode().strip()))
-    id = str(uuid.uuid4())
-    with suppress(OSError):  # A read-only home must not stop a request. Nor need one wait for an fsync.
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(f"{id}\n")
-    return id

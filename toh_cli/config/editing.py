@@ -13,6 +13,7 @@ import msgspec
 from toh_cli.config.settings import (
     ProviderSettings,
     describe_invalid_setting,
+    overlay,
     parse_settings,
     read_settings_text,
 )
@@ -25,9 +26,9 @@ if TYPE_CHECKING:
     from tomlkit import TOMLDocument
 
 _HEADER = r"(?m)^(?=[ \t]*\[)"
-_INLINE = ("headers", "retry", "price", "image_limits")
+_INLINE = ("headers", "env", "retry", "price", "image_limits")
 # Their keys are the user's own names, and even an empty entry counts.
-_NAMED_TABLES = ("providers", "models")
+_NAMED_TABLES = ("providers", "models", "mcp")
 
 
 @contextmanager
@@ -38,6 +39,7 @@ def editing_settings() -> Iterator[TOMLDocument]:
     path = paths.settings_file()
     with locked(path):
         before = read_settings_text(path)
+        before = before and before.removesuffix("\n") + "\n"  # Or tomlkit would add to the last line.
         parse_settings(before, path)
         document = tomlkit.parse(before)
         yield document
@@ -135,12 +137,7 @@ def _values(table: Json) -> Json:
 
 def changed_table(table: ProviderSettings, changes: Json) -> ProviderSettings:
     """What the provider's table would be after `merge`. Raises USAGE if that is not valid."""
-    values = _merged(msgspec.to_builtins(table), changes)
+    values = overlay(msgspec.to_builtins(table), changes)
     if mistake := describe_invalid_setting(values, ProviderSettings, "provider"):
         raise TohError("USAGE", mistake, "Nothing was changed.")
     return msgspec.convert(values, ProviderSettings)
-
-
-def _merged(values: Json, changes: Json) -> Json:
-    nested = {key: _merged(values.get(key, {}), new) for key, new in changes.items() if isinstance(new, dict)}
-    return {key: value for key, value in (values | changes | nested).items() if value is not None}

@@ -201,6 +201,8 @@ def _unquoted(text: str) -> str:
 
 
 class FrontMatterCache:
+    """For a large folder, whose unchanged files a turn so need not read."""
+
     def __init__(self, folder: Path, read: Callable[[str], FrontMatter]) -> None:
         self._read = read
         # Another release may parse differently.

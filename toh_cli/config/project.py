@@ -17,7 +17,14 @@ from typing import TYPE_CHECKING, Literal, get_args
 import msgspec
 from msgspec.structs import replace
 
-from toh_cli.config.settings import Settings, load_settings, parse_settings, parse_table, read_settings_text
+from toh_cli.config.settings import (
+    Settings,
+    load_settings,
+    overlay,
+    parse_settings,
+    parse_table,
+    read_settings_text,
+)
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError, explain, suggest
 from toh_cli.core.events import Notice
@@ -245,20 +252,13 @@ def _widens(mode: Mode, current: Mode) -> bool:
 
 def _merge(own: Settings, project: Json) -> Settings:
     table = msgspec.to_builtins(own)
-    merged = _overlay(table, project)
+    merged = overlay(table, project)
     merged["allow"] = [*own.allow, *project.get("allow", ())]
     merged["mcp"] = table.get("mcp", {})  # A project's servers are judged one by one, as entries.
     try:
         return msgspec.convert(merged, Settings)
     except msgspec.ValidationError as error:
         raise TohError("CONFIG", f"The project's settings do not fit with your own: {error}.") from error
-
-
-def _overlay(below: Json, above: Json) -> Json:
-    return below | {
-        key: _overlay(below[key], value) if isinstance(below.get(key), dict) else value
-        for key, value in above.items()
-    }
 
 
 def _requests(project: _ProjectFile, own: Settings) -> Iterator[str]:
@@ -294,6 +294,7 @@ class _SavedMode(Versioned):
 
 
 def saved_chat_mode(repository: Path) -> ChatMode | None:
+    """What its chats start in: the user's answer to the offer of `auto`."""
     for file in _mode_files(repository):
         with suppress(ValueError, OSError):  # A damaged record is no answer.
             if saved := read_document(file, _SavedMode, _MODE_VERSION):

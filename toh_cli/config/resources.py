@@ -43,6 +43,8 @@ _BY_PLAIN_NAME = {
 
 
 class ToolLimits:
+    """What a subagent's `tools` and `disallowedTools` leave it, in toh's names or Claude Code's."""
+
     def __init__(
         self, allowed: Sequence[str] | None, denied: Sequence[str], only_reads: bool, root: Path
     ) -> None:

@@ -371,6 +371,12 @@ def parse_table(text: str, path: Path) -> Json:
         raise TohError("CONFIG", f"{path} is not valid TOML: {error}.") from None
 
 
+def overlay(below: Json, above: Json) -> Json:
+    """Tables are merged in turn, and None removes a key."""
+    tables = {key: overlay(below.get(key, {}), new) for key, new in above.items() if isinstance(new, dict)}
+    return {key: value for key, value in (below | above | tables).items() if value is not None}
+
+
 def read_settings_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -384,6 +390,7 @@ def read_settings_text(path: Path) -> str:
 
 
 def describe_invalid_setting(value: Any, expected: Any, name: str = "") -> str | None:
+    """Which setting is wrong, and what it takes. It never repeats the value, which could be a pasted key."""
     try:
         msgspec.convert(value, expected)
     except msgspec.ValidationError as error:

@@ -22,6 +22,7 @@ from toh_cli.core import paths
 from toh_cli.core.paths import is_within, real_path, repository_root, stamp_of
 from toh_cli.core.project import Project
 from toh_cli.core.storage import PRIVATE, Versioned, locked, read_document, write_atomically
+from toh_cli.core.text import visible
 
 _VERSION = 2
 
@@ -158,9 +159,7 @@ def asks_by_file(items: Iterable[TrustItem]) -> dict[Path, list[str]]:
     """For the question. Lines are escaped, not stripped: the user has to see all that would run."""
     lines = defaultdict[Path, list[str]](list)
     for item in items:
-        lines[item.path] += (
-            "".join(c if c.isprintable() else repr(c)[1:-1] for c in ask) for ask in item.asks
-        )
+        lines[item.path] += (visible(ask, keep="") for ask in item.asks)
     return lines
 
 
@@ -177,6 +176,9 @@ def _read_digests(file: Path) -> dict[str, str]:
         if record := read_document(file, _Record, _VERSION):
             return record.digests
     return {}
+
+
+# Records of version 1, which stay valid for what they covered
 
 
 def _first_files(folder: Path) -> list[Path]:
@@ -223,6 +225,11 @@ def _text_of(path: Path) -> str:
 
 
 class Program(Struct, frozen=True):
+    """A command that runs outside the sandbox, and the code of the project that it would run.
+
+    Trust in the command alone would mean little if that code could then change, or come from any clone.
+    """
+
     command: str
     folder: Path  # Where it runs.
     project: Path  # What it is told is the project's folder.

@@ -9,11 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
-from toh_cli.config import credentials
 from toh_cli.config.commands import resource_items
+from toh_cli.config.credentials import KeyringUnavailable, keyring_name
 from toh_cli.config.instructions import FILE_NAMES, Instructions
 from toh_cli.config.inventory import Item
 from toh_cli.config.project import deny_rules, settings_for, settings_items
@@ -33,21 +32,19 @@ from toh_cli.providers.auth import (
     request_headers,
 )
 from toh_cli.providers.catalog import REFRESH, current_catalog, utc_date
-from toh_cli.providers.discovery import fetch_json
+from toh_cli.providers.discovery import fetch_json, value_at
 from toh_cli.providers.provider import Provider
 from toh_cli.providers.resolve import choose_model, route_of
 from toh_cli.tools.permissions import Permissions
 from toh_cli.tools.sandbox import sandbox_status
 from toh_cli.tools.search import list_files
 
-CheckStatus = Literal["ok", "warning", "failed"]
-
 _NESTED_SKILL = r"(.+)/\.(?:claude|agents)/skills/([^/]+)/SKILL\.md"
 
 
 class Check(Struct, frozen=True):
     name: str
-    status: CheckStatus
+    status: Literal["ok", "warning", "failed"]
     detail: str
     hint: str = ""
 
@@ -58,8 +55,11 @@ class Diagnosis(Struct):
     checks: list[Check] = []
     items: list[Item] = []  # The set-up: instructions, skills, hooks and the like.
 
-    def note(self, name: str, detail: str, status: CheckStatus = "ok", hint: str = "") -> None:
-        self.checks.append(Check(name, status, detail, hint))
+    def note(self, name: str, detail: str) -> None:
+        self.checks.append(Check(name, "ok", detail))
+
+    def warn(self, name: str, detail: str, hint: str = "") -> None:
+        self.checks.append(Check(name, "warning", detail, hint))
 
     @contextmanager
     def checking(self, name: str, *, fatal: bool = True) -> Iterator[None]:
@@ -68,19 +68,9 @@ class Diagnosis(Struct):
             yield
         except (TohError, OSError) as raised:
             error = explain(raised)
-            self.note(name, error.message, "failed" if fatal else "warning", str(error.hint))
+            self.checks.append(Check(name, "failed" if fatal else "warning", error.message, str(error.hint)))
             if fatal:
                 self.ok, self.error = False, self.error or error.failure
-
-
-class _Amount(Struct):
-    currency: str
-    total_balance: str
-
-
-class _Balance(Struct):
-    is_available: bool
-    balance_infos: list[_Amount]
 
 
 async def diagnose(client: HttpClient, root: Path) -> Diagnosis:
@@ -92,7 +82,7 @@ async def diagnose(client: HttpClient, root: Path) -> Diagnosis:
         path = paths.settings_file()
         diagnosis.note("settings", str(path) if path.exists() else f"none yet; they go in {path}")
         for notice in notices:
-            diagnosis.note("project", notice.message, "warning")
+            diagnosis.warn("project", notice.message)
     add_known_keys(client.redactor, settings)
     default = None
     with diagnosis.checking("model", fatal=settings.model is not None):
@@ -105,16 +95,14 @@ async def diagnose(client: HttpClient, root: Path) -> Diagnosis:
         with diagnosis.checking(provider.id, fatal=provider.id == default):
             await request_headers(client, route_of(provider, ""))
             diagnosis.note(provider.id, f"{provider.base_url}, {_credential_of(provider)}")
-    await _check_keyring(diagnosis)
-    _check_proxy(diagnosis)
-    _check_catalog(diagnosis)
-    _check_sandbox(diagnosis, root)
+    await _check_machine(diagnosis, root)
     with diagnosis.checking("set-up", fatal=False):
         diagnosis.items = await _take_inventory(root, settings, client.redactor)
     first_of_each_account = {provider.key.stored_as: provider for provider in reversed(providers)}
     for provider in first_of_each_account.values():
         if provider.preset.balance_path and not needs_key(provider):
-            await _check_balance(diagnosis, client, provider, fatal=provider.id == default)
+            with diagnosis.checking("balance", fatal=provider.id == default):
+                await _check_balance(diagnosis, client, provider)
     return diagnosis
 
 
@@ -142,57 +130,46 @@ def _credential_of(provider: Provider) -> str:
     return f"sign-in from {source}" if provider.auth == "oauth" else f"key from {source}"
 
 
-async def _check_keyring(diagnosis: Diagnosis) -> None:
+async def _check_machine(diagnosis: Diagnosis, root: Path) -> None:
     try:
-        diagnosis.note("keyring", await credentials.keyring_name())
-    except credentials.KeyringUnavailable as error:
-        diagnosis.note(
-            "keyring", f"The keyring {error}.", "warning", "`toh login` will use a 0600 file instead."
-        )
-
-
-def _check_proxy(diagnosis: Diagnosis) -> None:
+        diagnosis.note("keyring", await keyring_name())
+    except KeyringUnavailable as error:
+        diagnosis.warn("keyring", f"The keyring {error}.", "`toh login` will use a 0600 file instead.")
     with diagnosis.checking("proxy"):
         proxies = filter(None, {proxy_for(url) for url in ("https://x.test", "http://x.test")})
         # A proxy's URL can hold a password, so only its host and port are shown.
         named = sorted(f"{variable}: {host_of(url)}" for variable, url in proxies)
         diagnosis.note("proxy", ", ".join(named) or "none")
-
-
-def _check_catalog(diagnosis: Diagnosis) -> None:
     catalog = current_catalog()
     days = max((date.fromisoformat(utc_date()) - date.fromisoformat(catalog.date)).days, 0)
-    detail = f"of {catalog.date}, {plural(days, 'day')} old"
+    age = f"of {catalog.date}, {plural(days, 'day')} old"
     if catalog.is_stale:
-        diagnosis.note("catalog", f"{detail}, so costs are estimates", "warning", str(REFRESH))
+        diagnosis.warn("catalog", f"{age}, so costs are estimates", str(REFRESH))
     else:
-        diagnosis.note("catalog", detail)
-
-
-def _check_sandbox(diagnosis: Diagnosis, root: Path) -> None:
-    usable, about = sandbox_status(root)
-    if usable:
+        diagnosis.note("catalog", age)
+    is_usable, about = sandbox_status(root)
+    if is_usable:
         diagnosis.note("sandbox", about)
     else:
-        detail = "There is none, so `auto` mode asks before commands."
-        diagnosis.note("sandbox", detail, "warning", f"For one, {about}.")
+        diagnosis.warn("sandbox", "There is none, so `auto` mode asks before commands.", f"For one, {about}.")
 
 
-async def _check_balance(diagnosis: Diagnosis, client: HttpClient, provider: Provider, fatal: bool) -> None:
-    """A refused key or an empty account is a failure; an unanswered question is only a warning."""
-    with diagnosis.checking("balance", fatal=fatal):
-        try:
-            route = route_of(provider, "")
-            url = f"{route.base_url.removesuffix('/v1')}{provider.preset.balance_path}"
-            answer = await fetch_json(client, route, "GET", url)
-            balance = msgspec.convert(answer, _Balance)
-        except (TohError, msgspec.ValidationError) as error:
-            if isinstance(error, TohError) and error.reason == "AUTH":
-                raise
-            why = error.message if isinstance(error, TohError) else "The answer was not a balance."
-            diagnosis.note("balance", f"The balance of {provider.id} is unknown. {why}", "warning")
-            return
-        amounts = ", ".join(f"{each.total_balance} {each.currency}" for each in balance.balance_infos)
-        if not balance.is_available:
-            raise TohError("QUOTA", f"{provider.id} has too little left: {amounts}.")
-        diagnosis.note("balance", f"{provider.id}: {amounts}")
+async def _check_balance(diagnosis: Diagnosis, client: HttpClient, provider: Provider) -> None:
+    """Raises for a refused key or an empty account. An unanswered question is only a warning."""
+    answer, why = None, "The answer was not a balance."
+    try:
+        route = route_of(provider, "")
+        url = route.base_url.removesuffix("/v1") + provider.preset.balance_path
+        answer = await fetch_json(client, route, "GET", url)
+    except TohError as error:
+        if error.reason == "AUTH":
+            raise
+        why = error.message
+    match answer:
+        case {"is_available": bool(is_enough), "balance_infos": list(infos)}:
+            amounts = ", ".join(f"{value_at(x, 'total_balance')} {value_at(x, 'currency')}" for x in infos)
+            if not is_enough:
+                raise TohError("QUOTA", f"{provider.id} has too little left: {amounts}.")
+            diagnosis.note("balance", f"{provider.id}: {amounts}")
+        case _:
+            diagnosis.warn("balance", f"The balance of {provider.id} is unknown. {why}")

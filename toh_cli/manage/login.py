@@ -21,7 +21,7 @@ from toh_cli.manage.endpoints import remember_models, served_models, verify_key
 from toh_cli.manage.models import Note, adopt_default
 from toh_cli.manage.providers import check_takes_key, override_notes, remove_credential, save_key
 from toh_cli.net.client import HttpClient
-from toh_cli.providers.accounts import SIGN_INS
+from toh_cli.providers import accounts
 from toh_cli.providers.auth import add_known_keys, set_variable
 from toh_cli.providers.model_registry import forget_discovered_models
 from toh_cli.providers.oauth import Show
@@ -143,9 +143,8 @@ async def sign_in(client: HttpClient, provider: Provider, show: Show) -> list[No
     if lacks_client_id(provider):
         hint = suggest("Give it with {}.", f"toh providers edit {provider.id} --oauth-client-id ID")
         raise TohError("USAGE", CLIENT_ID_HELP, hint)
-    assert provider.preset.sign_in
     try:
-        where = await SIGN_INS[provider.preset.sign_in](client, provider, show)
+        where = await accounts.sign_in(client, provider, show)
     except TohError as error:
         if error.hint == REASONS["SIGN_IN_FAILED"][1]:
             error.hint = Hint(

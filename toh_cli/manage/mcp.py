@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from toh_cli.config.credentials import delete_key, stored_keys
-from toh_cli.config.editing import editing_settings
+from toh_cli.config.editing import editing_settings, merge
 from toh_cli.config.inventory import State
 from toh_cli.config.project import settings_entries, settings_for
 from toh_cli.config.settings import McpSettings, load_settings
@@ -59,7 +59,7 @@ def add_server(name: str, fields: Json) -> None:
         if name in document.get("mcp", ()):
             hint = f"Choose another name, or run `toh mcp remove {name}` first."
             raise TohError("USAGE", f"There already is an MCP server named {name}.", hint)
-        document.setdefault("mcp", {})[name] = table
+        merge(document, {"mcp": {name: table}})
 
 
 def remove_server(name: str) -> None:
@@ -67,7 +67,7 @@ def remove_server(name: str) -> None:
         if name not in document.get("mcp", ()):
             hint = "`toh mcp list` shows each server's file. Remove another file's server there."
             raise TohError("USAGE", f"Your settings have no MCP server named {name}.", hint)
-        del document.get("mcp", {})[name]
+        merge(document, {"mcp": {name: None}})
 
 
 def list_servers(root: Path) -> tuple[list[ServerInfo], list[Notice]]:

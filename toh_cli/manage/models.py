@@ -163,7 +163,7 @@ def _save_first_default(reference: str) -> list[Note]:
     with editing_settings() as document:
         if "model" in document:  # Another toh was quicker.
             return []
-        document["model"] = reference
+        merge(document, {"model": reference})
     return [f"The default model is now {reference}."]
 
 

@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import Literal, TypeVar
 from urllib.parse import urlsplit
 
@@ -28,7 +27,14 @@ from toh_cli.core import paths
 from toh_cli.core.errors import Hint, TohError, login_command, suggest
 from toh_cli.core.messages import Json
 from toh_cli.core.secrets import Secret
-from toh_cli.core.storage import LOCK_POLL, PRIVATE, acquire_lock, lock_error, write_atomically
+from toh_cli.core.storage import (
+    LOCK_POLL,
+    PRIVATE,
+    acquire_lock,
+    lock_error,
+    read_small_text,
+    write_atomically,
+)
 from toh_cli.core.text import one_line
 from toh_cli.net.client import HttpClient
 from toh_cli.providers import oauth
@@ -63,11 +69,15 @@ _REVOKE_LIMIT = 10.0
 
 T = TypeVar("T")
 
-_REGISTRATION_ENTRY = "dynamic_agent_client"  # Public, and no product's own.
-_RESOURCE = "https://api.openai.com/v1"
-_PLAN_SCOPE = "chatgpt.tokens.use.direct"
-_CALLBACK_PATH = "/auth/callback"  # OpenAI lets only the port vary.
-_CLOCK_SKEW = 120
+
+async def sign_in(client: HttpClient, provider: Provider, show: Show) -> str:
+    """Stores the credential, and says where."""
+    flows = {
+        "chatgpt": _sign_in_to_chatgpt,
+        "copilot": _sign_in_to_copilot,
+        "openrouter": _sign_in_to_openrouter,
+    }
+    return await flows[provider.preset.sign_in or ""](client, provider, show)
 
 
 def account_hint(error: TohError, provider: str) -> Hint | str | None:
@@ -78,7 +88,9 @@ def account_hint(error: TohError, provider: str) -> Hint | str | None:
     return _sign_in_hint(provider) if error.reason == "AUTH" else None
 
 
-async def save_credential(provider: Provider, label: str, credential: OAuthCredential, tokens: Tokens) -> str:
+async def _save_credential(
+    provider: Provider, label: str, credential: OAuthCredential, tokens: Tokens
+) -> str:
     """Store a new sign-in, and say where."""
     name, origin = provider.key.stored_as, origin_of(provider.base_url)
     async with credential_lock(name):
@@ -131,12 +143,14 @@ async def _refreshed_token(client: HttpClient, route: Route, stale: StoredKey) -
     """A token other than that of `stale`: one that another request got meanwhile, or else a new one."""
     name = route.key.stored_as
     failures = sign_in_file(name, "failed")  # Holds the time of the last failed refresh, in any process.
-    earlier_failure = _contents(failures)
+    earlier_failure = read_small_text(failures)
     async with credential_lock(name):
         entry, credential = _signed_in(route)
         if entry != stale and (token := await secret_of(entry)):
             return token
-        if _contents(failures) != earlier_failure:  # To try now would replay the request that just failed.
+        if (
+            read_small_text(failures) != earlier_failure
+        ):  # To try now would replay the request that just failed.
             raise _refresh_error(route, OAuthError("Another request has just tried, and failed."))
         refresh_token = credential.refresh and await credentials.read_secret(credential.refresh)
         if not refresh_token:
@@ -221,8 +235,13 @@ async def credential_lock(name: str) -> AsyncIterator[None]:
         yield
 
 
-def _contents(path: Path) -> bytes:
-    return path.read_bytes() if path.exists() else b""
+# ChatGPT. The first sign-in registers toh, as itself, for that user and workspace.
+
+_REGISTRATION_ENTRY = "dynamic_agent_client"  # Public, and no product's own.
+_RESOURCE = "https://api.openai.com/v1"
+_PLAN_SCOPE = "chatgpt.tokens.use.direct"
+_CALLBACK_PATH = "/auth/callback"  # OpenAI lets only the port vary.
+_CLOCK_SKEW = 120
 
 
 class _Registration(Struct):
@@ -232,7 +251,7 @@ class _Registration(Struct):
 
 
 async def _sign_in_to_chatgpt(client: HttpClient, provider: Provider, show: Show) -> str:
-    issuer, name, nonce = provider.oauth_url, provider.key.stored_as, oauth.random_token()
+    issuer, name, nonce = provider.oauth_url, provider.key.stored_as, random_token()
     consent, client_id = await _ask_for_consent(provider, nonce, show)
     credential = OAuthCredential(
         issuer=issuer,
@@ -246,7 +265,7 @@ async def _sign_in_to_chatgpt(client: HttpClient, provider: Provider, show: Show
     label = one_line(str(claims.get("email") or claims.get("name") or claims["sub"]), 80)
     registration = msgspec.json.encode(_Registration(1, issuer, client_id))
     await asyncio.to_thread(write_atomically, sign_in_file(name, "json"), registration, PRIVATE)
-    return await save_credential(provider, label, credential, tokens)
+    return await _save_credential(provider, label, credential, tokens)
 
 
 async def _ask_for_consent(provider: Provider, nonce: str, show: Show) -> tuple[Consent, str]:
@@ -258,11 +277,11 @@ async def _ask_for_consent(provider: Provider, nonce: str, show: Show) -> tuple[
         "response_type": "code",
         "scope": f"openid profile email offline_access resource.invoke {_PLAN_SCOPE}",
         "resource": _RESOURCE,
-        "state": oauth.random_token(),
+        "state": random_token(),
         "nonce": nonce,
     }
     page, port = f"{provider.oauth_url}/api/accounts/authorize", provider.table.oauth_port
-    consent = await oauth.consent_in_browser(page, parameters, show, path=_CALLBACK_PATH, port=port)
+    consent = await consent_in_browser(page, parameters, show, path=_CALLBACK_PATH, port=port)
     client_id = consent.query.get("client_id") or known
     if not client_id or client_id == _REGISTRATION_ENTRY:
         raise OAuthError("OpenAI did not register toh for this account.")
@@ -284,7 +303,7 @@ async def _redeem(client: HttpClient, credential: OAuthCredential, consent: Cons
         "redirect_uri": consent.redirect_uri,
     }
     try:
-        tokens = await oauth.post(client, credential.token_url, Tokens, data=form)
+        tokens = await post(client, credential.token_url, Tokens, data=form)
     except OAuthError as error:
         if error.name == "invalid_grant":
             raise OAuthError(f"{error.message} That is also its answer to a Free account.") from None
@@ -328,6 +347,9 @@ async def _verify(client: HttpClient, credential: OAuthCredential, id_token: str
     return claims
 
 
+# GitHub Copilot, through the device flow of an OAuth app that the user has registered
+
+
 class _User(Struct):
     login: str
 
@@ -338,7 +360,7 @@ async def _sign_in_to_copilot(client: HttpClient, provider: Provider, show: Show
     credential = OAuthCredential(issuer=issuer, client_id=client_id, token_url=token_url)
     tokens = await consent_on_device(client, code_url, token_url, client_id, "read:user", show)
     label = await _user_name(client, issuer, tokens)
-    return await save_credential(provider, label, credential, tokens)
+    return await _save_credential(provider, label, credential, tokens)
 
 
 async def _user_name(client: HttpClient, issuer: str, tokens: Tokens) -> str:
@@ -351,6 +373,9 @@ async def _user_name(client: HttpClient, issuer: str, tokens: Tokens) -> str:
         return one_line(msgspec.json.decode(user, type=_User).login, 80)
     except (TohError, msgspec.DecodeError, UnicodeDecodeError):
         return "a GitHub account"
+
+
+# OpenRouter, whose sign-in ends in an ordinary API key
 
 
 class _Issued(Struct):
@@ -372,10 +397,3 @@ async def _sign_in_to_openrouter(client: HttpClient, provider: Provider, show: S
     key = checked_key(issued.key, "The key from OpenRouter")
     label = one_line(issued.user_id or "an OpenRouter account", 80)
     return await store_key(provider.key.stored_as, origin_of(provider.base_url), key, label=label)
-
-
-SIGN_INS = {
-    "chatgpt": _sign_in_to_chatgpt,
-    "copilot": _sign_in_to_copilot,
-    "openrouter": _sign_in_to_openrouter,
-}

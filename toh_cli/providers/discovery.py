@@ -1,4 +1,4 @@
-"""Asks an endpoint which models it serves, and with what limits."""
+"""Asks an endpoint which models it serves, and reads such JSON without relying on its shape."""
 
 import asyncio
 import re

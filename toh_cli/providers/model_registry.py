@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 from urllib.parse import quote
 
 import msgspec
@@ -255,7 +255,7 @@ def _with_override(model: Model, override: ModelOverride) -> Model:
     )
 
 
-class _Name(NamedTuple):
+class _Name(Struct):
     series: str  # "claude"
     version: tuple[int, ...]  # (5, 5)
     words: set[str]  # {"claude", "sonnet"}

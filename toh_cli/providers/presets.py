@@ -29,7 +29,7 @@ class Preset(Struct, frozen=True, kw_only=True):
     thinking_levels: tuple[ThinkingLevel, ...] = ()  # For a model that the catalog lacks.
     default_thinking: Thinking = "omit"
     search_fee: float = 0.0  # US dollars for each search that the vendor hosts.
-    sign_in: Literal["openrouter", "chatgpt", "copilot"] | None = None  # A name in `accounts.SIGN_INS`.
+    sign_in: Literal["openrouter", "chatgpt", "copilot"] | None = None
     oauth_url: str = ""
     why_no_sign_in: str = ""  # For a vendor whose subscribers would expect one.
     plan_for: str = ""  # The vendor whose models it serves for a subscription, and so at no price.
