@@ -14,11 +14,11 @@ from textual import events
 from toh_cli.core.errors import TohError
 from toh_cli.core.events import Retrying
 from toh_cli.core.messages import Image, Note, Text, UserMessage
-from toh_cli.tui.dialogs import Menu, MenuItem, Option
+from toh_cli.tui.dialogs import Menu, MenuItem
 from toh_cli.tui.drafts import History, PasteStore
 from toh_cli.tui.editor import best_paths, word_to_complete
 from toh_cli.tui.external import copy_with_helper, edit_text
-from toh_cli.tui.pickers import Picker
+from toh_cli.tui.pickers import Option, Picker
 from toh_cli.tui.run import _PALETTE_NAMES, as_pressed, plain_draft, textual_defaults
 from toh_cli.tui.status import Activity, FooterInfo, current_branch, footer_rows
 from toh_cli.tui.terminal import KeyReader

@@ -49,14 +49,14 @@ async def test_keys_move_by_line_hunk_and_file():
 
 async def test_the_mouse_picks_files_and_lines_in_both_layouts():
     for width, first_line_row in ((80, 3), (160, 1)):
-        screen = ReviewScreen([describe_change(name, BEFORE, TWO_HUNKS) for name in "ab"], "it").opened()
+        screen = ReviewScreen([describe_change(name, BEFORE, TWO_HUNKS) for name in "ab"], "it").reopened()
         screen.draw(width, 20)
         screen.click(3, 1, 1)
         screen.draw(width, 20)
         screen.click(60, first_line_row + 2, 2)
         assert (pointed(screen), screen.answer.result()) == (("b", "two"), "remark")
         screen.wheel(3, 0, "up")
-        screen.opened().click(width - 4, first_line_row - 1, 1)
+        screen.reopened().click(width - 4, first_line_row - 1, 1)
         assert (screen.change.path, screen.answer.result()) == ("a", "revert")
 
 

@@ -1,42 +1,22 @@
 """Dialogs, which take the editor's place. Each is a plain object that takes keys and draws rows."""
 
 import asyncio
-import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from functools import partial
+from typing import Generic, NamedTuple, Self, TypeVar
 
 from msgspec import Struct
-from rich.cells import cell_len
 from rich.segment import Segment
 
 from toh_cli.core.errors import TohError
-from toh_cli.core.text import exact_start, plural
+from toh_cli.core.text import plural
 from toh_cli.render.approval import EnterDelay, answer_key
-from toh_cli.render.rows import (
-    ACCENT,
-    BAD,
-    GOOD,
-    INDENT,
-    MUTED,
-    PLAIN,
-    STRONG,
-    WARNING,
-    Block,
-    Row,
-    Spans,
-    literal,
-    rows_of,
-    width_of,
-    wrap,
-)
-from toh_cli.tui.drawing import BLANK, TextBlock, key_name, line, padded, phrase, spread
-from toh_cli.tui.status import spinner
+from toh_cli.render.rows import ACCENT, BAD, MUTED, WARNING, Block, Row, literal, rows_of, wrap
+from toh_cli.tui.drawing import BLANK, TextBlock, choice_style, key_name, line, pointer, spinner
 
 T = TypeVar("T")
 Body = Sequence[Block | str]
-
-_CHECK_MARK = Segment(" ✓", GOOD)
 
 
 class Field(NamedTuple):
@@ -52,28 +32,68 @@ class Layout(NamedTuple):
     below: Sequence[Row] = ()
 
 
+class Excerpt:
+    """As much of a dialog's body as fits. It says how much it leaves out, and scrolls."""
+
+    def __init__(self, body: Body) -> None:
+        self.replace(body)
+        self._rows: list[Row] = []
+        self._top, self._page = 0, 1
+
+    def replace(self, body: Body) -> None:
+        """Show another body from the same row on."""
+        self._blocks = [TextBlock(part) if isinstance(part, str) else part for part in body]
+        self._width = 0
+
+    def scroll(self, rows: int = 0, pages: int = 0) -> bool:
+        """False if all of it is in view."""
+        self._top = max(0, min(self._top + rows + pages * self._page, len(self._rows) - self._page))
+        return len(self._rows) > self._page
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        if width != self._width:
+            self._rows, self._width = rows_of(self._blocks, width, expanded=True), width
+        self._page = len(self._rows) if len(self._rows) <= height else max(height - 1, 1)
+        if not self.scroll():
+            return [*self._rows]
+        left = len(self._rows) - self._top - self._page
+        above = f"↑ {plural(self._top, 'line')} above (PgUp)" if self._top else ""
+        below = f"↓ {plural(left, 'more line')} (PgDn)" if left else ""
+        shown = self._rows[self._top : self._top + self._page]
+        return [*shown, line([Segment(f"{above}  {below}".strip(), WARNING)], width)]
+
+
 class Dialog(Generic[T]):
     """`await view.open(dialog)` gives what it was closed with: None if the user backed out."""
 
     field: Field | None = None
     is_animated = False  # Whether time alone changes what it shows.
 
-    def __init__(self, title: str) -> None:
-        self.title = title
+    def __init__(self, title: str, body: Body = ()) -> None:
+        self.title, self.body = title, Excerpt(body)
         self.hints = {"Esc": "cancel"}
         self.answer: asyncio.Future[T | None] = asyncio.get_running_loop().create_future()
         self.redraw: Callable[[], None] = lambda: None  # For changes that no key caused.
+        # An action that returns False leaves its key to the field or the transcript.
+        self.keys: dict[str, Callable[[], object]] = {"escape": self.close, "ctrl+c": self.close}
+        self.bind_steps("shift+up", "shift+down", self.body.scroll)
+        self.bind_steps("pageup", "pagedown", partial(self.body.scroll, 0))
+
+    def bind_steps(self, back: str, forward: str, move: Callable[[int], object], size: int = 1) -> None:
+        self.keys |= {back: partial(move, -size), forward: partial(move, size)}
 
     def close(self, answer: T | None = None) -> None:
         if not self.answer.done():
             self.answer.set_result(answer)
 
+    def reopened(self) -> Self:
+        """Itself, ready for another answer."""
+        self.answer = asyncio.get_running_loop().create_future()
+        return self
+
     def press(self, key: str) -> bool:
-        """Act on a key. False leaves it to the field."""
-        if key in ("escape", "ctrl+c"):
-            self.close()
-            return True
-        return False
+        """Whether it has taken the key."""
+        return key in self.keys and self.keys[key]() is not False
 
     def point_at(self, row: int) -> bool:
         """Move the pointer to what was drawn in that row of `Layout.below`. False if that is no answer."""
@@ -93,43 +113,32 @@ class Dialog(Generic[T]):
 
     def draw(self, width: int, height: int) -> Layout:
         """At most `height` rows in all."""
-        return Layout()
+        return Layout(self.body.draw(width, height))
+
+    def _under_body(self, rows: Sequence[Row], width: int, height: int) -> Layout:
+        body = self.body.draw(width, height - len(rows) - 1)
+        return Layout([*body, BLANK] if body else [], rows)
 
 
-class Excerpt:
-    """As much of a dialog's body as fits. It says how much it leaves out, and scrolls."""
+class Pager(Dialog[None]):
+    def __init__(self, title: str, body: Body) -> None:
+        super().__init__(title, body)
+        self.hints = {"Esc": "close"}
+        self.bind_steps("up", "down", self.body.scroll)
+        self.bind_steps("home", "end", self.body.scroll, sys.maxsize)
+        self.keys |= dict.fromkeys(("enter", "q", "question_mark"), self.close)
+        self.keys["space"] = self.keys["pagedown"]
 
-    def __init__(self, body: Body) -> None:
-        self.replace(body)
-        self._rows: list[Row] = []
-        self._top = 0
-        self._page = 1
 
-    def replace(self, body: Body) -> None:
-        """Show another body from the same row on."""
-        self._blocks = [TextBlock(part) if isinstance(part, str) else part for part in body]
-        self._width = 0
+class Waiting(Dialog[None]):
+    is_animated = True
 
-    def press(self, key: str) -> bool:
-        steps = {"pageup": -self._page, "pagedown": self._page, "shift+up": -1, "shift+down": 1}
-        return key in steps and self.scroll(steps[key])
+    def __init__(self, label: str) -> None:
+        super().__init__("")
+        self._label = label
 
-    def scroll(self, rows: int) -> bool:
-        """False if all of it is in view."""
-        self._top = max(0, min(self._top + rows, len(self._rows) - self._page))
-        return len(self._rows) > self._page
-
-    def draw(self, width: int, height: int) -> list[Row]:
-        if width != self._width:
-            self._rows, self._width = rows_of(self._blocks, width, expanded=True), width
-        self._page = len(self._rows) if len(self._rows) <= height else max(height - 1, 1)
-        if not self.scroll(0):
-            return [*self._rows]
-        left = len(self._rows) - self._top - self._page
-        above = f"↑ {plural(self._top, 'line')} above (PgUp)" if self._top else ""
-        below = f"↓ {plural(left, 'more line')} (PgDn)" if left else ""
-        shown = self._rows[self._top : self._top + self._page]
-        return [*shown, line([Segment(f"{above}  {below}".strip(), WARNING)], width)]
+    def draw(self, width: int, height: int) -> Layout:
+        return Layout(wrap([literal(self._label)], width, [spinner()])[:height])
 
 
 class TextPrompt(Dialog[str]):
@@ -145,44 +154,32 @@ class TextPrompt(Dialog[str]):
         secret: bool = False,
         check: Callable[[str], object] = str,
     ) -> None:
-        super().__init__(title)
+        super().__init__(title, body)
         self.field = Field(text, placeholder, secret)
         self.hints = {"Enter": "confirm", "Esc": "cancel"}
-        self._body = Excerpt(body)
-        self._text = text
+        self.keys["enter"] = self._confirm
         self._check = check
-        self._error_blocks: list[TextBlock] = []
+        self.typed(text)
 
     def typed(self, text: str) -> None:
-        self._text, self._error_blocks = text, []
+        self._text, self._messages = text.strip(), list[Block]()
 
-    def press(self, key: str) -> bool:
-        if key != "enter":
-            return self._body.press(key) or super().press(key)
+    def draw(self, width: int, height: int) -> Layout:
+        return self._under_body(rows_of(self._messages, width), width, height)
+
+    def _confirm(self) -> None:
         try:
-            self._check(self._text.strip())
+            self._check(self._text)
         except TohError as error:
-            hint = error.hint.for_chat()
-            self._error_blocks = [TextBlock(error.message, BAD), TextBlock(hint, MUTED, gap=False)]
+            self._messages = [
+                TextBlock(error.message, BAD),
+                TextBlock(error.hint.for_chat(), MUTED, gap=False),
+            ]
         else:
-            self.close(self._text.strip())
-        return True
+            self._accept()
 
-    def draw(self, width: int, height: int) -> Layout:
-        problem = rows_of(self._error_blocks, width)
-        body = self._body.draw(width, height - len(problem) - 1)
-        return Layout([*body, BLANK] if body else [], problem)
-
-
-class Waiting(Dialog[None]):
-    is_animated = True
-
-    def __init__(self, label: str) -> None:
-        super().__init__("")
-        self._label = label
-
-    def draw(self, width: int, height: int) -> Layout:
-        return Layout(wrap([literal(self._label)], width, [spinner()])[:height])
+    def _accept(self) -> None:
+        self.close(self._text)
 
 
 class MenuItem(Struct, Generic[T], frozen=True):
@@ -194,23 +191,19 @@ class MenuItem(Struct, Generic[T], frozen=True):
 class Menu(Dialog[T]):
     """Enter gives the choice at `default` until the user moves."""
 
+    has_hotkeys = True  # Whether a choice's key gives it at once. If not, that is a word to type.
+
     def __init__(self, title: str, body: Body, choices: Sequence[MenuItem[T]], *, default: int = 0) -> None:
-        super().__init__(title)
+        super().__init__(title, body)
         self.choices = choices
         self.hints = {"↑↓": "move", "Enter": "choose", "Esc": "cancel"}
-        self._body = Excerpt(body)
+        self.keys["enter"] = self._choose
+        self.bind_steps("up", "down", self._move)
+        if self.has_hotkeys:
+            for choice in choices:
+                self.keys[choice.key] = self.keys[choice.key.upper()] = partial(self.close, choice.value)
         self._position = default
         self._drawn: list[int] = []  # The index of the choice in each row.
-
-    def press(self, key: str) -> bool:
-        keyed = next((choice for choice in self.choices if choice.key == key.lower()), None)
-        if keyed or key == "enter":
-            self.close((keyed or self.choices[self._position]).value)
-        elif key in ("up", "down"):
-            self._position = (self._position + (1 if key == "down" else -1)) % len(self.choices)
-        else:
-            return self._body.press(key) or super().press(key)
-        return True
 
     def point_at(self, row: int) -> bool:
         if is_choice := row < len(self._drawn):
@@ -218,125 +211,21 @@ class Menu(Dialog[T]):
         return is_choice
 
     def draw(self, width: int, height: int) -> Layout:
-        drawn = [
-            (index, row) for index in range(len(self.choices)) for row in self._choice_rows(index, width)
-        ]
-        self._drawn, choices = [index for index, _ in drawn], [row for _, row in drawn]
-        body = self._body.draw(width, height - len(choices) - 1)
-        return Layout([*body, BLANK] if body else [], choices)
+        drawn = [(at, row) for at in range(len(self.choices)) for row in self._choice_rows(at, width)]
+        self._drawn = [index for index, _ in drawn]
+        return self._under_body([row for _, row in drawn], width, height)
+
+    def _move(self, steps: int) -> None:
+        self._position = (self._position + steps) % len(self.choices)
+
+    def _choose(self) -> None:
+        self.close(self.choices[self._position].value)
 
     def _choice_rows(self, index: int, width: int) -> list[Row]:
-        choice, pointed = self.choices[index], index == self._position
-        column = max(len(self._key_label(each)) for each in self.choices) + 2
-        key = Segment(self._key_label(choice).ljust(column), ACCENT)
-        label = literal(choice.label, ACCENT + STRONG if pointed else PLAIN)
-        return wrap([label], width, [*line([], width, pointed=pointed).margin, key])
-
-    def _key_label(self, choice: MenuItem[T]) -> str:
-        return key_name(choice.key)
-
-
-class Pager(Dialog[None]):
-    def __init__(self, title: str, body: Body) -> None:
-        super().__init__(title)
-        self.hints = {"Esc": "close"}
-        self._body = Excerpt(body)
-
-    def press(self, key: str) -> bool:
-        steps = {"up": -1, "down": 1, "home": -sys.maxsize, "end": sys.maxsize}
-        if key in ("enter", "q", "question_mark"):
-            self.close()
-        elif key in steps:
-            self._body.scroll(steps[key])
-        else:
-            return self._body.press("pagedown" if key == "space" else key) or super().press(key)
-        return True
-
-    def draw(self, width: int, height: int) -> Layout:
-        return Layout(self._body.draw(width, height))
-
-
-def fuzzy_matcher(letters: str) -> Callable[[str], object]:
-    """A test of whether a text contains `letters` in order, which takes one pass over the text."""
-    return re.compile("".join(f"[^{letter}]*+{letter}" for letter in map(re.escape, letters))).match
-
-
-class Option(Struct, Generic[T], frozen=True):
-    value: T
-    label: str
-    detail: str = ""  # Dimmed, in a column after the labels.
-    note: str = ""  # Dimmed, at the right edge.
-    group: str = ""  # The heading over its run of options.
-    keywords: str = ""  # Searched, but not shown.
-    current: bool = False  # Has a check mark, and is selected at first.
-    is_exact: bool = False  # Whether the label keeps its spaces, as a command must.
-
-    def aside(self, width: int) -> Spans:
-        """What stands at the right edge of a row this wide."""
-        return [phrase(self.note, MUTED)]
-
-
-class OptionList(Generic[T]):
-    def __init__(
-        self,
-        options: Sequence[Option[T]] = (),
-        position: int = 0,
-        label: Callable[[Option[T]], str] = lambda option: option.label,
-    ) -> None:
-        self.options = options
-        self._label = label
-        self.position = position
-        self._top = 0
-        self._lines: list[int | str] = []  # An option's index, or a heading.
-        self._drawn: list[int | str] = []
-        for index, option in enumerate(options):
-            if option.group and (not index or options[index - 1].group != option.group):
-                self._lines.append(option.group)
-            self._lines.append(index)
-        self._label_width = max((cell_len(label(each)) + 2 * each.current for each in options), default=0)
-
-    @property
-    def selected(self) -> Option[T] | None:
-        return self.options[self.position] if self.options else None
-
-    @property
-    def height(self) -> int:
-        return len(self._lines)
-
-    def move(self, steps: int) -> None:
-        """A single step goes round the ends, and a longer one stops at them."""
-        if count := len(self.options):
-            moved = self.position + steps
-            self.position = moved % count if abs(steps) == 1 else max(0, min(moved, count - 1))
-
-    def point_at(self, row: int) -> bool:
-        """False if no option was drawn in that row."""
-        if 0 <= row < len(self._drawn) and isinstance(index := self._drawn[row], int):
-            self.position = index
-            return True
-        return False
-
-    def draw(self, width: int, height: int) -> list[Row]:
-        if not self.options:
-            return []
-        pointed = self._lines.index(self.position)
-        self._top = max(min(self._top, pointed - 1, self.height - height), pointed - height + 1, 0)
-        self._drawn = self._lines[self._top : self._top + height]
-        return [self._row(entry, width) for entry in self._drawn]
-
-    def _row(self, index: int | str, width: int) -> Row:
-        if isinstance(index, str):
-            return line([phrase(index, MUTED + STRONG)], width)
-        option, pointed = self.options[index], index == self.position
-        label, style = self._label(option), ACCENT + STRONG if pointed else PLAIN
-        left = [Segment(exact_start(label, width), style) if option.is_exact else phrase(label, style)]
-        if option.current:
-            left.append(_CHECK_MARK)
-        if option.detail:
-            column = max(min(self._label_width, width * 2 // 5), width_of(left))
-            detail = phrase(option.detail, PLAIN if pointed else MUTED)
-            left = [*padded(left, column), Segment(INDENT), detail]
-        return line(spread(left, option.aside(width), width - len(INDENT)), width, pointed=pointed)
+        keys = [key_name(each.key) if self.has_hotkeys else each.key for each in self.choices]
+        is_pointed, key = index == self._position, keys[index].ljust(max(map(len, keys)) + 2)
+        label = literal(self.choices[index].label, choice_style(is_pointed))
+        return wrap([label], width, [*pointer(is_pointed), Segment(key, ACCENT)])
 
 
 class Question(Menu[T]):
@@ -347,6 +236,7 @@ class Question(Menu[T]):
     without it, the draft is sent as usual. An optional question gives way to whatever else the user does.
     """
 
+    has_hotkeys = False
     # With `answer_with`: what the empty editor says, and what Enter would do with a draft.
     placeholder = "Or type what to do instead"
     draft_label = "No, and do this instead"
@@ -362,6 +252,7 @@ class Question(Menu[T]):
         is_optional: bool = False,
     ) -> None:
         super().__init__(title, body, choices, default=default)
+        self.hints["Esc"] = "not now" if is_optional else "interrupt the turn"
         self.delay = EnterDelay()
         self.answer_with = answer_with
         self.is_optional = is_optional
@@ -393,19 +284,11 @@ class Question(Menu[T]):
         if (index := self.typed_choice) is not None:
             self._position, self._draft = index, ""
 
-    def press(self, key: str) -> bool:
-        if key in ("up", "down"):
-            places = len(self.choices) + bool(self._draft)
-            self._position = (self._position + (1 if key == "down" else -1)) % places
-        elif key in ("escape", "ctrl+c"):
-            self.close()
-        elif key != "enter":
-            return self._body.press(key)
-        elif not self.points_at_draft:
-            self.close(self.choices[self._position].value)
+    def _move(self, steps: int) -> None:
+        self._position = (self._position + steps) % (len(self.choices) + bool(self._draft))
+
+    def _choose(self) -> None:
+        if not self.points_at_draft:
+            super()._choose()
         elif self.answer_with:
             self.close(self.answer_with(self._draft))
-        return True
-
-    def _key_label(self, choice: MenuItem[T]) -> str:
-        return choice.key  # It is a word to type, not the name of a key.

@@ -15,9 +15,18 @@ from textual.widget import Widget
 from toh_cli.render.rows import ACCENT, MUTED, STRONG, WARNING, Row, clipped
 from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Dialog, Layout, Question
-from toh_cli.tui.drawing import BLANK, IDLE_PROMPT, PROMPT_MARK, filled, hint_rows, line, phrase, rule
+from toh_cli.tui.drawing import (
+    BLANK,
+    FRAME_SECONDS,
+    IDLE_PROMPT,
+    PROMPT_MARK,
+    filled,
+    hint_rows,
+    line,
+    phrase,
+    rule,
+)
 from toh_cli.tui.editor import Autocomplete, Editor
-from toh_cli.tui.status import FRAME_SECONDS
 from toh_cli.tui.transcript import Transcript
 
 T = TypeVar("T")

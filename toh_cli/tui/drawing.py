@@ -1,5 +1,6 @@
 """The pieces from which everything under the transcript is drawn. All text is taken literally."""
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from rich.segment import Segment
@@ -25,7 +26,8 @@ from toh_cli.render.rows import (
 )
 
 BLANK = Row()
-POINTER = (Segment("❯ ", ACCENT + STRONG),)
+FRAME_SECONDS = 0.2  # Each repaint costs as much as a hundred deltas.
+_SPINNER = "⠋⠙⠸⠴⠦⠇"
 PROMPT_MARK = (Segment("› ", ACCENT + STRONG),)
 IDLE_PROMPT = "Ask, or describe a change"
 _KEY_NAMES = {"escape": "Esc", "pageup": "PgUp", "pagedown": "PgDn", "up": "↑", "down": "↓"}
@@ -93,8 +95,21 @@ def spread(left: Spans, right: Spans, width: int) -> Spans:
     return [*padded(left, width - width_of(right) - len(INDENT)), Segment(INDENT), *right]
 
 
-def line(spans: Spans, width: int, *, pointed: bool = False) -> Row:
-    return Row(clipped(spans, width - len(INDENT)), POINTER if pointed else MARGIN)
+def line(spans: Spans, width: int, margin: Spans = MARGIN) -> Row:
+    return Row(clipped(spans, width - len(INDENT)), margin)
+
+
+def pointer(is_pointed: bool) -> Spans:
+    """The margin of a choice."""
+    return (Segment("❯ ", ACCENT + STRONG),) if is_pointed else MARGIN
+
+
+def choice_style(is_pointed: bool) -> Style:
+    return ACCENT + STRONG if is_pointed else PLAIN
+
+
+def spinner() -> Segment:
+    return Segment(_SPINNER[int(time.monotonic() / FRAME_SECONDS) % len(_SPINNER)] + " ", ACCENT)
 
 
 def rule(width: int, left: Spans = (), right: Spans = (), style: Style = MUTED) -> Row:

@@ -18,8 +18,9 @@ from toh_cli.core.errors import ToolError
 from toh_cli.core.text import occurrences, printable
 from toh_cli.render.rows import ACCENT
 from toh_cli.tui.chat import Chat, SlashCommand
-from toh_cli.tui.dialogs import Field, Option, OptionList, fuzzy_matcher
+from toh_cli.tui.dialogs import Field
 from toh_cli.tui.drafts import TAG
+from toh_cli.tui.pickers import Option, OptionList, fuzzy_matcher
 
 _ACTIONS = {binding.key: binding.action for binding in Binding.make_bindings(TextArea.BINDINGS)} | {
     **dict.fromkeys(("ctrl+underscore", "ctrl+minus", "ctrl+slash"), "undo"),

@@ -23,11 +23,11 @@ from toh_cli.render.approval import (
     feedback_in,
 )
 from toh_cli.render.markdown import AnswerBlock
-from toh_cli.render.rows import ACCENT, GOOD, MUTED, PLAIN, STRONG, Row, literal, width_of, wrap
+from toh_cli.render.rows import ACCENT, GOOD, MUTED, STRONG, Row, literal, width_of, wrap
 from toh_cli.tools.permissions.rules import parse_rule
 from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Body, Layout, MenuItem, Question, TextPrompt
-from toh_cli.tui.drawing import Listing, TextBlock, line
+from toh_cli.tui.drawing import Listing, TextBlock, choice_style, pointer
 from toh_cli.tui.external import edit_text
 
 _AUTO_OFFER = (
@@ -42,29 +42,27 @@ async def ask_approval(chat: Chat, approval: ApprovalRequest) -> ApprovalRespons
     view = chat.view
     view.ring(f"Approval needed: {approval.subject}")
     await view.typing_pause()
-    while choice := await view.open(_approval_question(chat, approval)):
+    body, items = (
+        [ApprovalBlock(approval)],
+        [MenuItem(each.key, each.label, each) for each in choices_for(approval)],
+    )
+
+    def refuse_with(draft: str) -> ApprovalChoice:
+        feedback = feedback_in(words_of(chat, draft))
+        return ApprovalChoice("n", "No", ApprovalResponse(allow=False, feedback=feedback))
+
+    def question() -> Question[ApprovalChoice]:
+        if approval.kind == "question":  # It has no call to refuse, so a draft is no answer to it.
+            return Question("Question", body, items, default=len(items) - 1)
+        return Question("Approval", body, items, answer_with=refuse_with)
+
+    while choice := await view.open(question()):
         if choice.response:
             return choice.response
-        title, body = "Always allow, in this project", [ApprovalBlock(approval)]
-        if rule := await view.open(TextPrompt(title, body, text=approval.rule, check=parse_rule)):
+        prompt = TextPrompt("Always allow, in this project", body, text=approval.rule, check=parse_rule)
+        if rule := await view.open(prompt):
             return ApprovalResponse(allow=True, rule=rule)
     return ApprovalResponse(allow=False, cancel=True)
-
-
-def _approval_question(chat: Chat, approval: ApprovalRequest) -> Question[ApprovalChoice]:
-    items = [MenuItem(choice.key, choice.label, choice) for choice in choices_for(approval)]
-    body = [ApprovalBlock(approval)]
-    if approval.kind == "question":  # It has no call to refuse, so a draft is no answer to it.
-        question = Question("Question", body, items, default=len(items) - 1)
-    else:
-        question = Question("Approval", body, items, answer_with=partial(_refuse_with, chat))
-    question.hints["Esc"] = "interrupt the turn"
-    return question
-
-
-def _refuse_with(chat: Chat, draft: str) -> ApprovalChoice:
-    feedback = feedback_in(words_of(chat, draft))
-    return ApprovalChoice("n", "No", ApprovalResponse(allow=False, feedback=feedback))
 
 
 def words_of(chat: Chat, draft: str) -> str:
@@ -83,8 +81,10 @@ async def ask_trust(chat: Chat, request: list[TrustItem]) -> None:
     ]
     body: Body = [*files, "Trust it only if you trust whoever wrote it. toh asks again when it changes."]
     items = [MenuItem("y", "Trust it", True), MenuItem("n", "Ignore it for now", False)]
+    question = Question("Trust these settings?", body, items, default=1)
+    question.hints["Esc"] = "cancel"
     await chat.view.typing_pause()
-    if await chat.view.open(Question("Trust these settings?", body, items, default=1)):
+    if await chat.view.open(question):
         await asyncio.to_thread(trust, root, request)
         chat.agent.apply_settings()
         apply_saved_mode(chat)
@@ -120,9 +120,7 @@ async def offer_auto(chat: Chat) -> None:
         MenuItem(yes, "Yes, use auto mode in this project", "auto"),
         MenuItem(no, "No, ask before each edit and command", "ask"),
     ]
-    question = Question("Work without asking?", [_AUTO_OFFER], items, is_optional=True)
-    question.hints["Esc"] = "not now"
-    if mode := await chat.view.open(question):
+    if mode := await chat.view.open(Question("Work without asking?", [_AUTO_OFFER], items, is_optional=True)):
         agent.mode = mode
         chat.refresh()
         await asyncio.to_thread(save_chat_mode, repository, mode)
@@ -160,31 +158,33 @@ class ChoiceQuestion(Question[list[str]]):
         )
         self._question = question
         self._ticked: set[int] = set()
-        self._can_go_back = number > 1
         self._max_rows: int | None = None  # Of the option that is pointed at, while there is too little room.
-        self.hints = {"↑↓": "move", "Space": "tick"} if question.multi_select else {"↑↓": "move"}
-        if not items:
-            self.hints, self.placeholder = {}, "Type your answer"
-        self.hints |= {"Enter": "answer"} | ({"←": "back"} if self._can_go_back else {})
+        self.hints = {}
+        if items:
+            self.hints["↑↓"] = "move"
+        else:  # The arrows are then the draft's.
+            self.placeholder = "Type your answer"
+            del self.keys["up"], self.keys["down"]
+        if items and question.multi_select:
+            self.hints["Space"], self.keys["space"] = "tick", lambda: False if self._draft else self._tick()
+        self.hints["Enter"] = "answer"
+        if number > 1:
+            self.hints["←"], self.keys["left"] = "back", lambda: False if self._draft else self.close([])
         self.hints["Esc"] = "interrupt the turn"
 
     @property
     def _ticked_labels(self) -> list[str]:
         return [self.choices[index].label for index in sorted(self._ticked)]
 
-    def press(self, key: str) -> bool:
-        if key in ("up", "down") and not self.choices:
-            return False
-        if key == "space" and self._question.multi_select and self.choices and not self._draft:
-            self._ticked ^= {self._position}
-        elif key == "left" and self._can_go_back and not self._draft:
-            self.close([])
-        elif key == "enter" and self._ticked and not self.points_at_draft:
+    def _tick(self) -> None:
+        self._ticked ^= {self._position}
+
+    def _choose(self) -> None:
+        if self._ticked and not self.points_at_draft:
             self._ticked |= {self._position} if self.typed_choice == self._position else set()
             self.close(self._ticked_labels)
         else:
-            return super().press(key)
-        return True
+            super()._choose()
 
     def draw(self, width: int, height: int) -> Layout:
         """Where they would crowd out the question, the options that are not pointed at get one row each."""
@@ -196,10 +196,10 @@ class ChoiceQuestion(Question[list[str]]):
 
     def _choice_rows(self, index: int, width: int) -> list[Row]:
         option, is_pointed = self._question.options[index], index == self._position
-        margin = [*line([], width, pointed=is_pointed).margin, Segment(f"{index + 1}  ", ACCENT)]
+        margin = [*pointer(is_pointed), Segment(f"{index + 1}  ", ACCENT)]
         if self._question.multi_select:
             margin.append(Segment("[x] ", GOOD) if index in self._ticked else Segment("[ ] ", MUTED))
-        rows = wrap([literal(option.label, ACCENT + STRONG if is_pointed else PLAIN)], width, margin)
+        rows = wrap([literal(option.label, choice_style(is_pointed))], width, margin)
         if option.description:
             rows += wrap([literal(option.description, MUTED)], width, [Segment(" " * width_of(margin))])
         return rows[: self._max_rows if is_pointed else 1] if self._max_rows else rows
@@ -249,5 +249,4 @@ def _plan_question(chat: Chat, plan: str, *, is_edited: bool) -> Question[PlanRe
         answer_with=lambda draft: PlanResponse(None, plan, feedback_in(words_of(chat, draft))),
     )
     question.placeholder, question.draft_label = "Or type what to change", "Send the plan back with this"
-    question.hints["Esc"] = "interrupt the turn"
     return question

@@ -1,8 +1,8 @@
-"""What the set-up screens are built from: a list of items to run, and the chat's prompter."""
+"""What the set-up screens are built from: a page of items to run, and the chat's prompter."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rich.segment import Segment
 from rich.style import Style
@@ -15,58 +15,44 @@ from toh_cli.manage.models import Note
 from toh_cli.manage.setup import Answer
 from toh_cli.providers.oauth import AuthPrompt
 from toh_cli.providers.provider import Provider
-from toh_cli.render.rows import (
-    ACCENT,
-    BAD,
-    GOOD,
-    MARGIN,
-    MUTED,
-    STRONG,
-    WARNING,
-    Block,
-    Row,
-    Spans,
-    literal,
-    rows_of,
-    wrap,
-)
+from toh_cli.render.rows import ACCENT, MARGIN, MUTED, STRONG, Block, Row, literal, wrap
+from toh_cli.render.setup import MARKS
 from toh_cli.tui.chat import Chat
-from toh_cli.tui.dialogs import Body, Dialog, Excerpt, Field, Layout, Menu, MenuItem, Option, TextPrompt
-from toh_cli.tui.drawing import BLANK, TextBlock, phrase
-from toh_cli.tui.pickers import Picker
+from toh_cli.tui.dialogs import Body, Menu, MenuItem, TextPrompt
+from toh_cli.tui.drawing import TextBlock
+from toh_cli.tui.pickers import Option, Picker
 
 T = TypeVar("T")
 
-_MARKS = {"✓": GOOD, "!": WARNING, "✗": BAD}
-
-Handler = Callable[[], Awaitable[object]]
+Item = Option[Callable[[], Awaitable[object]]]  # An option that does something.
 
 
 class Outcome(Block, frozen=True):
-    mark: str
-    headline: str
-    notes: Sequence[str] = ()
+    status: str  # A key of `MARKS`.
+    headline: Note
+    notes: Sequence[Note] = ()
 
     @property
     def content(self) -> str:
-        return "\n".join([self.headline, *self.notes])
+        return "\n".join(map(_advice, (self.headline, *self.notes)))
 
     def draw(self, width: int, expanded: bool) -> Iterable[Row]:
-        yield from wrap([literal(self.headline)], width, [Segment(f"{self.mark} ", _MARKS[self.mark])])
-        for note in filter(None, self.notes):
+        mark, style = MARKS[self.status]
+        yield from wrap([literal(_advice(self.headline))], width, [Segment(f"{mark} ", style)])
+        for note in filter(None, map(_advice, self.notes)):
             yield from wrap([literal(note, MUTED)], width, MARGIN)
 
 
-def done(headline: str, notes: Iterable[Note] = ()) -> Outcome:
-    return Outcome("✓", headline, [_advice(note) for note in notes])
+def done(headline: Note, *notes: Note) -> Outcome:
+    return Outcome("ok", headline, notes)
 
 
-def warning(headline: str, *notes: Note) -> Outcome:
-    return Outcome("!", headline, [_advice(note) for note in notes])
+def warning(headline: Note, *notes: Note) -> Outcome:
+    return Outcome("warning", headline, notes)
 
 
 def problem(error: TohError) -> Outcome:
-    return Outcome("✗", error.message, [error.hint.advice])
+    return Outcome("failed", error.message, [error.hint])
 
 
 def _advice(note: Note) -> str:
@@ -74,68 +60,38 @@ def _advice(note: Note) -> str:
     return note if isinstance(note, str) else note.advice
 
 
-class ScreenItem(Option[Handler], frozen=True):
-    """An option that does something, and whose note can call for attention."""
+class Page(NamedTuple):
+    title: str
+    items: Sequence[Item]
+    intro: Block | None = None
+    enter: str = "choose"  # What Enter does.
+    escape: str = "back"
+    extra: Callable[[str], Sequence[Item]] = lambda typed: ()  # Items made from the search text.
+    ends_at: Callable[[object], bool] = lambda result: False  # Of what an item has returned.
 
-    note_style: Style = MUTED
 
-    def aside(self, width: int) -> Spans:
-        return [phrase(self.note, self.note_style)]
+async def run_page(chat: Chat, build: Callable[[], Page], message: Outcome | None = None) -> object:
+    """Run the items that the user chooses. Gives the result that ends the page, or None for Esc.
 
-
-class Screen:
-    """Shows its items, runs the chosen one, and comes back until the user leaves.
-
-    The items are read anew each time, so they always show what is saved.
+    The page is built anew each time, so it shows what is saved. An item's error or `Outcome` stands over it.
     """
-
-    enter_label = "choose"  # What Enter does.
-    escape_label = "back"  # What Esc does.
-
-    def __init__(self, chat: Chat) -> None:
-        self.chat, self.prompter = chat, ChatPrompter(chat)
-        self.messages: Body = ()  # What the last handler has to show, over the items.
-        self.finished = False
-
-    @property
-    def settings(self) -> Settings:
-        return self.chat.agent.settings
-
-    def title(self) -> str:
-        raise NotImplementedError
-
-    def items(self) -> Sequence[ScreenItem]:
-        raise NotImplementedError
-
-    def intro(self) -> Body:
-        return ()
-
-    def extra(self, typed: str) -> Sequence[ScreenItem]:
-        """Items made from the search text."""
-        return ()
-
-    def handled(self, result: object) -> None:
-        """Called with what the chosen item's handler returned."""
-
-    async def run(self) -> None:
-        last = ""
-        while not self.finished:
-            items = self.items()
-            picker = Picker(
-                self.title(),
-                items,
-                body=self.messages or self.intro(),
-                extra=self.extra,
-                start=next((item.value for item in items if item.label == last), None),
-            )
-            picker.hints |= {"Enter": self.enter_label, "Esc": self.escape_label}
-            if (handler := await self.chat.view.open(picker)) is None:
-                return
-            last, self.messages = next((item.label for item in items if item.value is handler), ""), ()
-            try:
-                self.handled(await handler())
-            except TohError as error:
-                self.messages = [problem(error)]
+    last = ""
+    while True:
+        page = build()
+        body = [block] if (block := message or page.intro) else []
+        start = next((item.value for item in page.items if item.label == last), None)
+        picker = Picker(page.title, page.items, body=body, extra=page.extra, start=start)
+        picker.hints |= {"Enter": page.enter, "Esc": page.escape}
+        if (run := await chat.view.open(picker)) is None:
+            return None
+        last = next((item.label for item in page.items if item.value is run), "")
+        try:
+            result = await run()
+        except TohError as error:
+            result = problem(error)
+        if page.ends_at(result):
+            return result
+        message = result if isinstance(result, Outcome) else None
 
 
 class ChatPrompter:
@@ -195,56 +151,36 @@ class ChatPrompter:
         await self._chat.view.open(dialog)
 
     def notify(self, headline: Note, *notes: Note) -> None:
-        self._chat.note(done(_advice(headline), notes))
+        self._chat.note(done(headline, *notes))
 
 
-class _SignInDialog(Dialog[None]):
+class _SignInDialog(TextPrompt):
     """Stays up while the user is in the browser."""
 
     def __init__(self, title: str, prompt: AuthPrompt, opened: bool, copy: Callable[[str], None]) -> None:
-        super().__init__(title)
-        self.hints = {"Ctrl+Y": "copy the link", "Esc": "cancel"}
-        if prompt.paste:  # What comes back holds a code that is as good as a key.
-            self.field = Field(placeholder="Browser elsewhere? Paste the address it ends at", secret=True)
-            self.hints = {"Ctrl+Y": "copy the link", "Ctrl+U": "clear", "Esc": "cancel"}
         where = "Go on in your browser. If it did not open, use this link." if opened else "Open this link."
         code = [TextBlock(f"Enter the code {prompt.code} there.", STRONG)] if prompt.code else []
-        self._body = Excerpt([TextBlock(where), _Link(prompt.url, gap=False), *code])
-        self._prompt, self._copy = prompt, copy
-        self._text = ""
-        self._messages: list[Outcome] = []
+        body: Body = [where, _Link(prompt.url, gap=False), *code]
+        placeholder = "Browser elsewhere? Paste the address it ends at"
+        # What comes back holds a code that is as good as a key.
+        super().__init__(title, body, placeholder=placeholder, secret=True, check=prompt.paste or str)
+        self.hints = {"Ctrl+Y": "copy the link", "Ctrl+U": "clear", "Esc": "cancel"}
+        self.keys |= {
+            "ctrl+y": lambda: copy(prompt.url),
+            "enter": lambda: self._confirm() if self._text else None,
+        }
+        if not prompt.paste:
+            self.field = None
+            del self.hints["Ctrl+U"]
 
-    def typed(self, text: str) -> None:
-        self._text, self._messages = text, []
-
-    def press(self, key: str) -> bool:
-        if key == "ctrl+y":
-            self._copy(self._prompt.url)
-        elif key == "enter" and self._prompt.paste and self._text:
-            try:
-                self._prompt.paste(self._text.strip())
-            except TohError as error:
-                self._messages = [problem(error)]
-            else:
-                self._messages = [done("Finishing the sign-in…")]
-        else:
-            return self._body.press(key) or super().press(key)
-        return True
-
-    def draw(self, width: int, height: int) -> Layout:
-        messages = rows_of(self._messages, width)
-        body = self._body.draw(width, height - len(messages) - 1)
-        return Layout([*body, BLANK] if self.field else body, messages)
+    def _accept(self) -> None:
+        self._messages = [done("Finishing the sign-in…")]
 
 
 class _Link(Block, frozen=True):
     """Every line of it can be clicked, in a terminal that has hyperlinks."""
 
     url: str
-
-    @property
-    def content(self) -> str:
-        return self.url
 
     def draw(self, width: int, expanded: bool) -> Iterable[Row]:
         return wrap([literal(self.url, ACCENT + Style(link=printable(self.url)))], width, MARGIN, words=False)

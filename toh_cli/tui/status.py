@@ -31,17 +31,14 @@ from toh_cli.render.rows import (
     WARNING,
     Row,
     Spans,
-    clipped,
     dotted,
     width_of,
 )
-from toh_cli.tui.drawing import line, phrase, spread
+from toh_cli.tui.drawing import line, phrase, spinner, spread
 
 if TYPE_CHECKING:
     from toh_cli.agent.agent import Agent
 
-FRAME_SECONDS = 0.2  # Each repaint costs as much as a hundred deltas.
-_SPINNER = "⠋⠙⠸⠴⠦⠇"
 _FLASH_SECONDS = 2.5
 _MAX_QUEUE_ROWS = 4
 _MIN_TIMED_STEP = 0.05  # Seconds. A reply that arrives at once has no speed to speak of.
@@ -68,10 +65,6 @@ _NEARLY_FULL = 0.7
 _ONE_LINE_WIDTH = 130  # Decided by width alone, so that the editor stays put as stats arrive.
 
 
-def spinner() -> Segment:
-    return Segment(_SPINNER[int(time.monotonic() / FRAME_SECONDS) % len(_SPINNER)] + " ", ACCENT)
-
-
 class Activity:
     """What a turn is doing, as far as its events tell."""
 
@@ -96,7 +89,7 @@ class Activity:
         if can_move_to_background:  # In tmux, Ctrl+B is the prefix.
             details.append(f"{'/bg' if 'TMUX' in os.environ else 'Ctrl+B'} to move to the background")
         parts = dotted([[phase], *([Segment(detail, MUTED)] for detail in details)])
-        return Row(clipped(parts, width - len(INDENT)), [spinner()])
+        return line(parts, width, [spinner()])
 
 
 class FooterInfo(Struct, kw_only=True):

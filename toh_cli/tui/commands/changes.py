@@ -14,9 +14,9 @@ from toh_cli.render.rows import WARNING, Block
 from toh_cli.sessions.checkpoints import history, undo
 from toh_cli.sessions.session import Session, Turn, TurnTree
 from toh_cli.tui.chat import Chat
-from toh_cli.tui.dialogs import Menu, MenuItem, Option
+from toh_cli.tui.dialogs import Menu, MenuItem
 from toh_cli.tui.drawing import Listing, TextBlock
-from toh_cli.tui.pickers import Checklist, Picker
+from toh_cli.tui.pickers import Checklist, Option, Picker
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 from rich.segment import Segment
@@ -24,15 +24,14 @@ from toh_cli.render.rows import ACCENT, INDENT, MARGIN, MUTED, STRONG, Block, Ro
 from toh_cli.render.setup import InventoryBlock, guess_remark
 from toh_cli.tools.permissions import RuleInfo
 from toh_cli.tui.chat import Chat
-from toh_cli.tui.dialogs import Menu, MenuItem, Option, Pager
+from toh_cli.tui.dialogs import Menu, MenuItem, Pager
 from toh_cli.tui.drawing import BLANK, line, phrase
-from toh_cli.tui.pickers import Picker
+from toh_cli.tui.pickers import Name, Option, Picker, named_options
 from toh_cli.tui.questions import ask_trust
 
 if TYPE_CHECKING:
     from toh_cli.tools.mcp import ServerStatus
 
-Name = TypeVar("Name", bound=str)
 
 _BAR_WIDTH = 48
 _SHARE_BAR_WIDTH = 20
@@ -113,8 +112,7 @@ async def choose(
 ) -> Name | None:
     """The name that was typed after the command or, without one, that the user picks."""
     if not typed:
-        options = [Option(name, name, descriptions[name], current=name == current) for name in descriptions]
-        return await chat.view.open(Picker(title, options))
+        return await chat.view.open(Picker(title, named_options(descriptions, current)))
     if named := next((name for name in descriptions if name == typed.lower()), None):
         return named
     raise TohError("USAGE", f"{title} cannot be {typed!r}.", f"Choose from {', '.join(descriptions)}.")

@@ -16,9 +16,9 @@ from toh_cli.render.rows import MUTED, STRONG, Block, Row, rows_of
 from toh_cli.tools.jobs import JobInfo
 from toh_cli.tools.task import SubagentInfo
 from toh_cli.tui.chat import Chat
-from toh_cli.tui.dialogs import Dialog, Layout, Option, OptionList, Pager
-from toh_cli.tui.drawing import TextBlock, filled, rule
-from toh_cli.tui.status import spinner
+from toh_cli.tui.dialogs import Dialog, Layout, Pager
+from toh_cli.tui.drawing import TextBlock, filled, rule, spinner
+from toh_cli.tui.pickers import Option, OptionList
 
 Running = JobInfo | SubagentInfo
 
@@ -40,23 +40,18 @@ class JobList(Dialog[None]):
         self._page = 1
         self._refreshing = self._tasks.start(self._refresh())
         self.answer.add_done_callback(lambda _: self._refreshing.cancel())
+        self.keys["x"] = self.keys["X"] = lambda: self._tasks.start(self._stop(self._selected))
+        self.bind_steps("up", "down", self._move)
+        self.bind_steps("shift+up", "shift+down", self._scroll)
+        self.bind_steps("pageup", "pagedown", lambda pages: self._scroll(pages * self._page))
 
-    def press(self, key: str) -> bool:
-        steps = {"pageup": self._page, "pagedown": -self._page, "shift+up": 1, "shift+down": -1}
-        if key in steps:
-            self._rows_below = max(self._rows_below + steps[key], 0)
-        elif key in ("up", "down"):
-            self._list.move(1 if key == "down" else -1)
-            self._show_selected()
-        elif key in ("x", "X") and (selected := self._list.selected):
-            self._tasks.start(self._stop(selected.value))
-        else:
-            return super().press(key)
-        return True
+    @property
+    def _selected(self) -> Running:
+        return self._list.options[self._list.position].value
 
     def point_at(self, row: int) -> bool:
         if self._list.point_at(row):
-            self._show_selected()
+            self._move(0)
         return False
 
     def draw(self, width: int, height: int) -> Layout:
@@ -67,18 +62,21 @@ class JobList(Dialog[None]):
         shown = rows[: len(rows) - self._rows_below][-self._page :]
         return Layout(below=[*listed, rule(width), *filled(shown, self._page)])
 
-    def _show_selected(self) -> None:
+    def _scroll(self, rows: int) -> None:
+        self._rows_below = max(self._rows_below - rows, 0)
+
+    def _move(self, steps: int) -> None:
+        self._list.move(steps)
         self._refreshing.cancel()
         self._output, self._rows_below = (), 0
         self._refreshing = self._tasks.start(self._refresh())
 
     async def _refresh(self) -> None:
         while options := _options(self._agent):
-            was = self._list.selected
-            same = (at for at, option in enumerate(options) if was and option.value.id == was.value.id)
-            self._list = OptionList(options, position := next(same, 0))
+            same = (at for at, option in enumerate(options) if option.value.id == self._selected.id)
+            self._list = OptionList(options, next(same, 0))
             if not self._rows_below:
-                self._output = await self._output_of(options[position].value)
+                self._output = await self._output_of(self._selected)
             self.redraw()
             await asyncio.sleep(_REFRESH_SECONDS)
         self.close()
@@ -155,7 +153,7 @@ class SideAnswer(Pager):
 
     def _set_text(self, text: str) -> None:
         self._text = text
-        self._body.replace([self._question, AnswerBlock(text)] if text.strip() else [self._question])
+        self.body.replace([self._question, AnswerBlock(text)] if text.strip() else [self._question])
 
 
 async def btw(chat: Chat, typed: str) -> None:

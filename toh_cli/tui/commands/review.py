@@ -4,9 +4,10 @@ Only the lines in view are laid out, so the size of a diff does not matter.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec.structs import replace
 from rich.cells import cell_len, set_cell_size
@@ -17,12 +18,12 @@ from toh_cli.core.events import Finding
 from toh_cli.core.messages import FileChange
 from toh_cli.core.text import exact_start, one_line, plural
 from toh_cli.render.diff import BETWEEN_HUNKS, DiffLayout, DiffLine, change_counts
+from toh_cli.render.review import FindingBlock, findings_in, format_finding, place_of, title_of
 from toh_cli.render.rows import (
     ACCENT,
     INDENT,
     MARGIN,
     MUTED,
-    PLAIN,
     STRONG,
     Block,
     Row,
@@ -34,10 +35,10 @@ from toh_cli.render.rows import (
 from toh_cli.sessions.checkpoints import Checkpoint, history, undo
 from toh_cli.tui.chat import Chat
 from toh_cli.tui.commands.changes import ask_and_apply, describe_failures, for_session
-from toh_cli.tui.dialogs import Dialog, Layout, MenuItem, Option, TextPrompt
+from toh_cli.tui.dialogs import Dialog, Layout, MenuItem, TextPrompt
 from toh_cli.tui.drafts import PasteStore
-from toh_cli.tui.drawing import POINTER, filled, padded, rule, spread
-from toh_cli.tui.pickers import Checklist, Picker
+from toh_cli.tui.drawing import choice_style, filled, padded, pointer, rule, spread
+from toh_cli.tui.pickers import Checklist, Option, Picker
 
 Action = Literal["remark", "revert", "find"]
 Remarks = dict[DiffLine, str]
@@ -98,7 +99,7 @@ class FileView:
         line = self.lines[index]
         rows = [*self._line_rows(line, width)]
         if index == self.position:
-            rows[0] = replace(rows[0], margin=[*POINTER, *rows[0].margin[1:]])
+            rows[0] = replace(rows[0], margin=[*pointer(True), *rows[0].margin[1:]])
         if remark := self._remarks.get(line):
             rows += wrap([literal(remark, ACCENT)], width, [*MARGIN, Segment(" ↳ ", ACCENT)], band="prompt")
         return rows
@@ -129,21 +130,20 @@ class ReviewScreen(Dialog[Action]):
         self._scope = scope
         self._position = 0
         self._list_columns = self._list_rows = self._list_top = self._width = 0
-        self._keys: dict[tuple[str, ...], Callable[[], None]] = {
-            ("up", "k"): lambda: self.file.move(-1),
-            ("down", "j"): lambda: self.file.move(1),
-            ("shift+up",): lambda: self.file.move(-_WHEEL_LINES, scrolls=True),
-            ("shift+down",): lambda: self.file.move(_WHEEL_LINES, scrolls=True),
-            ("pageup",): partial(self._turn_page, -1),
-            ("pagedown", "space"): partial(self._turn_page, 1),
-            ("home",): lambda: self.file.move(-len(self.file.lines)),
-            ("end",): lambda: self.file.move(len(self.file.lines)),
-            ("left", "shift+tab"): lambda: self.select((self._position - 1) % len(self.changes)),
-            ("right", "tab"): lambda: self.select((self._position + 1) % len(self.changes)),
-            ("p",): self._previous_hunk,
-            ("n",): self._next_hunk,
-            ("q",): self.close,
-        }
+        self.keys |= {key: partial(self.close, action) for key, action in _ACTIONS.items()}
+        for back, forward in (("up", "down"), ("k", "j")):
+            self.bind_steps(back, forward, lambda lines: self.file.move(lines))
+        for back, forward in (("left", "right"), ("shift+tab", "tab")):
+            self.bind_steps(
+                back, forward, lambda step: self.select((self._position + step) % len(self.changes))
+            )
+        self.bind_steps("home", "end", lambda lines: self.file.move(lines), sys.maxsize)
+        self.bind_steps(
+            "shift+up", "shift+down", lambda lines: self.file.move(lines, scrolls=True), _WHEEL_LINES
+        )
+        self.bind_steps("pageup", "pagedown", self._turn_page)
+        self.keys |= {"space": self.keys["pagedown"], "p": self._previous_hunk, "n": self._next_hunk}
+        self.keys["q"] = self.close
         self.set_changes(changes)
 
     @property
@@ -158,9 +158,7 @@ class ReviewScreen(Dialog[Action]):
         self._position = position
         self.file = FileView(self.change, self.remarks.setdefault(self.change.path, {}))
 
-    def opened(self) -> "ReviewScreen":
-        """Itself, ready for another answer."""
-        self.answer = asyncio.get_running_loop().create_future()
+    def reopened(self) -> Self:
         added, removed = sum(c.added for c in self.changes), sum(c.removed for c in self.changes)
         self.title = f"{plural(len(self.changes), 'file')} changed by {self._scope} · +{added:,} -{removed:,}"
         remarks = sum(map(len, self.remarks.values()))
@@ -173,16 +171,7 @@ class ReviewScreen(Dialog[Action]):
             "r": "revert",
         }
         self.hints["Esc"] = f"put {plural(remarks, 'remark')} in the prompt" if remarks else "close"
-        return self
-
-    def press(self, key: str) -> bool:
-        if key in _ACTIONS:
-            self.close(_ACTIONS[key])
-        elif act := next((act for keys, act in self._keys.items() if key in keys), None):
-            act()
-        else:
-            return super().press(key)
-        return True
+        return super().reopened()
 
     def click(self, column: int, row: int, count: int) -> None:
         """A click points at a file or a line, and a double click remarks on the line."""
@@ -236,8 +225,8 @@ class ReviewScreen(Dialog[Action]):
                 *change_counts(change.added, change.removed),
             ]
             path = _path_end(change.path, width - width_of(aside) - 2 * len(INDENT))
-            name = Segment(path, ACCENT + STRONG if is_current else PLAIN)
-            yield spread([*(POINTER if is_current else MARGIN), name], aside, width)
+            name = Segment(path, choice_style(is_current))
+            yield spread([*pointer(is_current), name], aside, width)
 
     def _diff(self, width: int, height: int) -> list[Row]:
         file = self.file
@@ -292,7 +281,7 @@ async def diff(chat: Chat, scope: str) -> None:
         return
     screen = ReviewScreen(changes, "the last turn" if scope else "this session")
     try:
-        while action := await chat.view.open(screen.opened()):
+        while action := await chat.view.open(screen.reopened()):
             if action == "remark":
                 await _remark(chat, screen)
             elif action == "find":
@@ -378,7 +367,6 @@ def _place(path: str, line: DiffLine) -> str:
 
 async def review(chat: Chat, typed: str) -> None:
     from toh_cli.agent.review import review_for
-    from toh_cli.render.review import FindingBlock, findings_in, format_finding
 
     if not await chat.offer_setup():
         return
@@ -399,8 +387,6 @@ async def review(chat: Chat, typed: str) -> None:
 
 
 async def _choose_findings(chat: Chat, findings: list[Finding]) -> set[Finding] | None:
-    from toh_cli.render.review import place_of, title_of
-
     options = [
         Option(each, title_of(each), note=place_of(each), group=each.severity.title()) for each in findings
     ]

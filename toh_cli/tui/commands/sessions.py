@@ -20,9 +20,9 @@ from toh_cli.sessions import store
 from toh_cli.sessions.store import SessionInfo, search_sessions
 from toh_cli.tui import ChatStart
 from toh_cli.tui.chat import Chat
-from toh_cli.tui.dialogs import Option, TextPrompt
+from toh_cli.tui.dialogs import TextPrompt
 from toh_cli.tui.drawing import TextBlock
-from toh_cli.tui.pickers import Picker
+from toh_cli.tui.pickers import Option, Picker
 
 _MAX_PROMPT_PREVIEW, _MAX_REPLY_PREVIEW = 140, 1500  # Characters.
 _SEARCH_DELAY = 0.15
@@ -78,7 +78,7 @@ class SessionPicker(Picker[SessionInfo]):
         hits, excerpts = search_sessions(query, self._sessions), {}
         while hit := await asyncio.to_thread(next, hits, None):
             excerpts[hit.session.id] = hit.excerpt
-        self.set_options(self._options_with(excerpts))
+        self.set_options(self._options_with(excerpts), self.pointed)
 
     def _options_with(self, excerpts: dict[str, str]) -> list[Option[SessionInfo]]:
         return [

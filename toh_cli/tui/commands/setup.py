@@ -1,9 +1,9 @@
 """Getting to a model that works: the first run, `/login`, `/model` and importing providers."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from rich.style import Style
+from msgspec.structs import replace
 
 from toh_cli.config.settings import Settings, looks_like_key
 from toh_cli.core.errors import TohError
@@ -20,10 +20,10 @@ from toh_cli.render.rows import BAD, GOOD, MUTED, WARNING
 from toh_cli.render.setup import planned_key
 from toh_cli.tui.chat import Chat, preflight_error
 from toh_cli.tui.commands.models import ModelPicker, PickerAction, current_model, switch_model
-from toh_cli.tui.dialogs import Body, Option, Pager
+from toh_cli.tui.dialogs import Body, Pager
 from toh_cli.tui.drawing import Listing, TextBlock
-from toh_cli.tui.pickers import Picker
-from toh_cli.tui.setup_screen import ChatPrompter, Handler, Screen, ScreenItem, done, problem, warning
+from toh_cli.tui.pickers import Option, Picker
+from toh_cli.tui.setup_screen import ChatPrompter, Item, Outcome, Page, done, problem, run_page, warning
 
 _POPULAR = tuple(FIRST_RUN.values())
 _PROGRAM_NAMES = {
@@ -33,7 +33,6 @@ _PROGRAM_NAMES = {
     "cc-switch": "CC Switch",
 }
 _FILE = "file"
-_TITLE = "Choose a provider"
 _MODEL_KEYS: dict[str, PickerAction] = {
     "enter": "choose",
     "ctrl+s": "set default",
@@ -42,118 +41,35 @@ _MODEL_KEYS: dict[str, PickerAction] = {
 }
 
 
-class ConnectScreen(Screen):
-    """Ends once an item returns the id of a provider that is ready, and keeps it in `provider`."""
-
-    def __init__(self, chat: Chat, title: str) -> None:
-        super().__init__(chat)
-        self.provider: str | None = None
-        self._title = title
-
-    def title(self) -> str:
-        return self._title
-
-    def items(self) -> Sequence[ScreenItem]:
-        known = {info.id: info for info in list_providers(self.settings, every_preset=True)}
-        own = [
-            id for id, info in known.items() if (info.configured or info.has_secret) and id not in _POPULAR
-        ]
-        others = [id for id in known if id not in (*_POPULAR, *own)]
-        own_endpoints: list[tuple[Handler, str, str]] = [
-            (partial(flow.add_at_url, self.prompter), "Paste a URL", "Any compatible endpoint"),
-            (self._add_local_server, "Find a local server", "Ollama, LM Studio, llama.cpp, vLLM"),
-            (partial(import_providers, self.chat), "Import", "From Claude Code, Codex and others"),
-        ]
-        return [
-            *(self._item(known[id], "") for id in (*_POPULAR, *own)),
-            *(ScreenItem(*fields, group="Your own") for fields in own_endpoints),
-            *(self._item(known[id], "More providers") for id in others),
-        ]
-
-    def extra(self, typed: str) -> Sequence[ScreenItem]:
-        add = partial(flow.add_at_url, self.prompter, typed)
-        return [ScreenItem(add, "Use this URL", typed)] if ":" in typed else []
-
-    def handled(self, result: object) -> None:
-        if isinstance(result, str):
-            self.provider, self.finished = result, True
-
-    def _item(self, info: ProviderInfo, group: str) -> ScreenItem:
-        names = [info.id, *(alias for alias, vendor in VENDOR_ALIASES.items() if vendor == info.id)]
-        if info.id in _POPULAR:  # People know these by their models' names.
-            names.append(PRESETS[info.id].default_model.partition("-")[0])
-        connect = partial(flow.connect, self.prompter, info.id)
-        # One that the user has not touched says nothing of its key.
-        note, style = status_of(info) if info.configured or info.has_secret else ("", MUTED)
-        return ScreenItem(
-            connect, info.name, host_label(info), note, group, " ".join(names), note_style=style
-        )
-
-    async def _add_local_server(self) -> str | None:
-        if fields := await flow.choose_local_server(self.prompter):
-            return await flow.add(self.prompter, draft_provider(suggested_name(fields), fields))
-        return None
-
-
-class _FirstRunScreen(ConnectScreen):
-    """For a chat that has no model to talk to."""
-
-    escape_label = "not now"
-
-    def intro(self) -> Body:
-        not_ready = preflight_error(self.chat.agent)
-        if not_ready and not_ready.reason != "NO_MODEL":
-            return [problem(not_ready)]
-        kept = " Your prompt is sent once it has one." if self.chat.agent.queued else ""
-        return [TextBlock(f"toh needs a model to work with.{kept}", MUTED)]
-
-    def extra(self, typed: str) -> Sequence[ScreenItem]:
-        """This screen opens by itself, so what is typed into it can be meant for the model."""
-
-        async def keep() -> None:
-            self.chat.submit(typed, follow_up=True)
-
-        async def leave() -> None:
-            self.chat.view.exit()
-
-        if typed.startswith("/") and self.chat.commands.get(typed[1:]) is self.chat.commands.get("quit"):
-            return [ScreenItem(leave, typed, "Leave toh")]
-        is_prompt = " " in typed and not typed.startswith(("/", "!")) and not looks_like_key(typed)
-        return [ScreenItem(keep, "Keep this as my prompt")] if is_prompt else super().extra(typed)
-
-
 async def setup(chat: Chat, _: str) -> None:
     """A chosen model that lacks only its key is asked for just that."""
     await chat.view.typing_pause()
-    not_ready = preflight_error(chat.agent)
-    screen, is_done = (_FirstRunScreen if not_ready else ConnectScreen)(chat, _TITLE), False
+    not_ready, is_done, message = preflight_error(chat.agent), False, None
     if not_ready and not_ready.reason == "MISSING_CREDENTIAL":
         try:
             is_done = await _log_in(chat, chat.agent.selection.provider)
         except TohError as error:
-            screen.messages = [problem(error)]
+            message = problem(error)
     if not is_done:
-        await _connect(screen)
+        await _connect(chat, _first_run_page if not_ready else connect_page, message)
     if preflight_error(chat.agent):
         chat.note(warning("No model is ready yet.", "/setup connects one."))
 
 
 async def login(chat: Chat, id: str) -> None:
-    await (_log_in(chat, id) if id else _connect(ConnectScreen(chat, _TITLE)))
+    await (_log_in(chat, id) if id else _connect(chat, connect_page))
 
 
 async def model(chat: Chat, typed: str) -> None:
     settings = chat.agent.settings
-    if not usable_providers(settings):
+    if not (usable := usable_providers(settings)):
         await setup(chat, "")
         return
     picker = ModelPicker(chat, "Model", _MODEL_KEYS, query=typed)
-    chosen = (_named(settings, typed) if typed else None) or await picker.pick()
-    if chosen is None:
+    if not (chosen := (_named(settings, typed) if typed else None) or await picker.pick()):
         return
-    if any(each.id == chosen.provider for each in usable_providers(settings)):
-        await switch_model(chat, chosen, as_default=picker.action == "set default")
-    elif provider := await flow.connect(ChatPrompter(chat), chosen.provider):
+    is_usable = any(each.id == chosen.provider for each in usable)
+    if provider := chosen.provider if is_usable else await flow.connect(ChatPrompter(chat), chosen.provider):
         await switch_model(
             chat, ListedModel(provider, chosen.model), as_default=picker.action == "set default"
         )
@@ -179,24 +95,89 @@ def _lacks_default(chat: Chat) -> bool:
 async def _log_in(chat: Chat, id: str) -> bool:
     """Goes on to the choice of a model, unless the chat now has one that works."""
     had_model, as_default = bool(current_model(chat)), _lacks_default(chat)
-    if (ready := await flow.authenticate(ChatPrompter(chat), id)) and (
-        not had_model or preflight_error(chat.agent)
-    ):
+    ready = await flow.authenticate(ChatPrompter(chat), id)
+    if ready and (not had_model or preflight_error(chat.agent)):
         await _start_with(chat, ready, as_default=as_default)
     return ready is not None
 
 
-async def _connect(screen: ConnectScreen) -> None:
-    as_default = _lacks_default(screen.chat)
-    await screen.run()
-    if screen.provider:
-        await _start_with(screen.chat, screen.provider, as_default=as_default)
+async def _connect(chat: Chat, page: Callable[[Chat], Page], message: Outcome | None = None) -> None:
+    as_default = _lacks_default(chat)
+    if provider := await run_page(chat, partial(page, chat), message):
+        await _start_with(chat, str(provider), as_default=as_default)
 
 
 async def _start_with(chat: Chat, provider: str, *, as_default: bool) -> None:
     picker = ModelPicker(chat, f"Choose a model of {provider}", {"enter": "choose"}, provider=provider)
     if chosen := await picker.pick():
         await switch_model(chat, chosen, as_default=as_default)
+
+
+def connect_page(chat: Chat, title: str = "Choose a provider") -> Page:
+    """It ends with the id of a provider that is ready."""
+    prompter = ChatPrompter(chat)
+    known = {info.id: info for info in list_providers(chat.agent.settings, every_preset=True)}
+    touched = [id for id, info in known.items() if info.configured or info.has_secret]
+    first = dict.fromkeys((*_POPULAR, *touched))
+
+    def item(id: str, group: str) -> Item:
+        names = [id, *(alias for alias, vendor in VENDOR_ALIASES.items() if vendor == id)]
+        if id in _POPULAR:  # People know these by their models' names.
+            names.append(PRESETS[id].default_model.partition("-")[0])
+        plain = provider_item(known[id], partial(flow.connect, prompter, id))
+        # One that the user has not touched says nothing of its key.
+        return replace(plain, group=group, keywords=" ".join(names), note=plain.note if id in touched else "")
+
+    def as_url(typed: str) -> list[Item]:
+        return (
+            [Item(partial(flow.add_at_url, prompter, typed), "Use this URL", typed)] if ":" in typed else []
+        )
+
+    async def add_local_server() -> str | None:
+        fields = await flow.choose_local_server(prompter)
+        return await flow.add(prompter, draft_provider(suggested_name(fields), fields)) if fields else None
+
+    own = partial(Item, group="Your own")
+    items = [
+        *(item(id, "") for id in first),
+        own(partial(flow.add_at_url, prompter), "Paste a URL", "Any compatible endpoint"),
+        own(add_local_server, "Find a local server", "Ollama, LM Studio, llama.cpp, vLLM"),
+        own(partial(import_providers, chat), "Import", "From Claude Code, Codex and others"),
+        *(item(id, "More providers") for id in known if id not in first),
+    ]
+    return Page(title, items, extra=as_url, ends_at=lambda result: isinstance(result, str))
+
+
+def _first_run_page(chat: Chat) -> Page:
+    """It opens by itself, so what is typed into it can be meant for the model."""
+
+    async def submit(typed: str) -> None:
+        chat.submit(typed, follow_up=True)
+
+    def extra(typed: str) -> Sequence[Item]:
+        if typed.startswith("/") and chat.commands.get(typed[1:]) is chat.commands.get("quit"):
+            return [Item(partial(submit, typed), typed, "Leave toh")]
+        is_prompt = " " in typed and not typed.startswith(("/", "!")) and not looks_like_key(typed)
+        return [Item(partial(submit, typed), "Keep this as my prompt")] if is_prompt else page.extra(typed)
+
+    page, not_ready = connect_page(chat), preflight_error(chat.agent)
+    kept = " Your prompt is sent once it has one." if chat.agent.queued else ""
+    need = TextBlock(f"toh needs a model to work with.{kept}", MUTED)
+    intro = problem(not_ready) if not_ready and not_ready.reason != "NO_MODEL" else need
+    return page._replace(intro=intro, escape="not now", extra=extra)
+
+
+def provider_item(info: ProviderInfo, run: Callable[[], Awaitable[object]]) -> Item:
+    if not info.enabled:
+        note, style = "disabled", MUTED
+    elif not info.base_url:
+        note, style = "✗ no URL", BAD
+    elif info.needs_key:
+        note, style = "! signed out" if info.auth == "oauth" else "! key missing", WARNING
+    else:
+        note, style = f"✓ {info.account or 'ready'}", GOOD
+    host = (info.base_url or "").partition("://")[2].partition("/")[0]
+    return Item(run, info.name, host, note, keywords=info.id, note_style=style)
 
 
 async def import_providers(chat: Chat) -> str | None:
@@ -217,11 +198,8 @@ async def import_providers(chat: Chat) -> str | None:
 
 async def _read_source(chat: Chat, source: str) -> ImportPlan | None:
     if source == _FILE:
-        if not (
-            path := await ChatPrompter(chat).text(
-                "The file to import", (), str, placeholder="~/providers.json"
-            )
-        ):
+        path = await ChatPrompter(chat).text("The file to import", (), str, placeholder="~/providers.json")
+        if not path:
             return None
         source = f"./{path}" if path in ("-", *PROGRAMS) else path  # Here these too can only be files.
     return await chat.wait("Reading its settings", plan_import(source))
@@ -240,10 +218,9 @@ async def _confirm_import(chat: Chat, plan: ImportPlan) -> str | None:
         return None
     if (notes := await chat.wait("Importing", apply_import(plan, keys))) is None:
         return None
-    chat.note(done(f"Imported {count}.", notes))
-    return min(
-        plan.providers, key=lambda each: each.lacks_key and each.draft.provider.id not in keys
-    ).draft.provider.id
+    chat.note(done(f"Imported {count}.", *notes))
+    best = min(plan.providers, key=lambda each: each.lacks_key and each.draft.provider.id not in keys)
+    return best.draft.provider.id
 
 
 def _preview(planned: PlannedProvider) -> str:
@@ -253,17 +230,3 @@ def _preview(planned: PlannedProvider) -> str:
     return "\n".join(
         [provider.unchecked_url, facts, *(f"sends {k}: {v}" for k, v in provider.table.headers.items())]
     )
-
-
-def status_of(info: ProviderInfo) -> tuple[str, Style]:
-    if not info.enabled:
-        return "disabled", MUTED
-    if not info.base_url:
-        return "✗ no URL", BAD
-    if info.needs_key:
-        return "! signed out" if info.auth == "oauth" else "! key missing", WARNING
-    return f"✓ {info.account or 'ready'}", GOOD
-
-
-def host_label(info: ProviderInfo) -> str:
-    return (info.base_url or "").partition("://")[2].partition("/")[0]

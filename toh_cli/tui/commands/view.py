@@ -7,12 +7,12 @@ from toh_cli.core.errors import TohError
 from toh_cli.render.feed import blocks_of
 from toh_cli.tui import THEME_NAMES
 from toh_cli.tui.chat import Chat
-from toh_cli.tui.dialogs import Dialog, Field, Option, Pager, TextPrompt
+from toh_cli.tui.dialogs import Dialog, Field, Pager, TextPrompt
 from toh_cli.tui.document import MAX_MATCHES
 from toh_cli.tui.drafts import TAG
 from toh_cli.tui.drawing import Listing
 from toh_cli.tui.external import edit_text, print_and_wait
-from toh_cli.tui.pickers import Picker
+from toh_cli.tui.pickers import Option, Picker, named_options
 from toh_cli.tui.transcript import Transcript
 
 SHORTCUTS = {
@@ -60,6 +60,8 @@ class FindBar(Dialog[None]):
         super().__init__("Find")
         self.field = Field(query, "Text in the conversation")
         self.hints = {"Enter ↑": "earlier", "↓": "later", "Esc": "close"}
+        self.bind_steps("up", "down", self._step)
+        self.keys["enter"] = self.keys["ctrl+f"] = self.keys["up"]
         self._transcript = transcript
         self.typed(query)
 
@@ -69,11 +71,8 @@ class FindBar(Dialog[None]):
         matches = {0: "no match", 1: "1 match"}.get(count, f"{number} matches")
         self.title = f"Find: {matches}" if text else "Find"
 
-    def press(self, key: str) -> bool:
-        if key not in ("enter", "ctrl+f", "up", "down"):
-            return super().press(key)
-        self._transcript.find_next(backwards=key != "down")
-        return True
+    def _step(self, step: int) -> None:
+        self._transcript.find_next(backwards=step < 0)
 
 
 async def find(chat: Chat, query: str) -> None:
@@ -97,10 +96,7 @@ async def theme(chat: Chat, typed: str) -> None:
     def apply(name: str) -> None:
         view.theme_name = name
 
-    options = [
-        Option(name, name, "the terminal's own colours" if name == "auto" else "", current=name == before)
-        for name in THEME_NAMES
-    ]
+    options = named_options(dict.fromkeys(THEME_NAMES, "") | {"auto": "the terminal's own colours"}, before)
     name = typed or await view.open(Picker("Theme", options, on_point=apply))
     apply(name or before)
     if name:
