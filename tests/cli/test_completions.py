@@ -33,6 +33,8 @@ def test_the_scripts_are_fresh():
         ("models use deepseek/deepseek-f", ["deepseek/deepseek-flash"]),
         ("providers dis", ["disable"]),
         ("providers test ", ["box"]),
+        ("providers --all test ", ["box"]),
+        ("providers test box ", []),
         ("providers test box --model ", ["qwen:7b"]),
         ("providers import c", ["claude-code", "codex", "cc-switch"]),
         ("--attach ", []),

@@ -5,13 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from toh_cli.cli.flags import COMMANDS
 from toh_cli.config.project import settings_for
 from toh_cli.config.settings import Settings
 from toh_cli.core.errors import TohError
 from toh_cli.core.text import one_line
 
 Candidates = Iterable[tuple[str, str]]  # Each with a description, which can be empty.
-Given = dict[str, str]  # The values on the line so far, by parameter name.
+Given = dict[str, Any]  # The values on the line so far, by parameter name.
 
 _DESCRIPTION_WIDTH = 70
 
@@ -27,38 +28,25 @@ def complete(program: Any, words: list[str]) -> int:
 
 
 def _candidates(program: Any, before: list[str], typed: str) -> Candidates:
-    named = bool(before) and program.get_command(None, before[0])
-    command, path = (named, [before[0]]) if named else (program.get_command(None, "chat"), ["chat"])
-    given: Given = {}
-    waiting, position = None, 0
-    for word in before[1:] if named else before:
-        if waiting:
-            given[waiting.name], waiting = word, None
-        elif word.startswith("-"):
-            option, equals, value = word.partition("=")
-            waiting = _option_with_value(command, option)
-            if waiting and equals:
-                given[waiting.name], waiting = value, None
-        elif word in getattr(command, "commands", ()):
-            command, path = command.commands[word], [*path, word]
-        else:
-            given |= {argument.name: word for argument in _arguments(command)[position : position + 1]}
-            position += 1
+    name, *words = before if before and before[0] in COMMANDS else ["chat", *before]
+    command = program.get_command(None, name)
+    subcommands = getattr(command, "commands", {})
+    if chosen := next((word for word in words if word in subcommands), None):
+        command, subcommands, words = subcommands[chosen], {}, words[words.index(chosen) + 1 :]
+    waiting = _option_with_value(command, words[-1]) if words else None
+    given = command.make_context(name, words[:-1] if waiting else words, resilient_parsing=True).params
     if waiting:
-        return _values(waiting, path, given, typed)
-    option, equals, value = typed.partition("=")
-    if equals and (waiting := _option_with_value(command, option)):
-        return ((f"{option}={each}", about) for each, about in _values(waiting, path, given, value))
+        return _values(waiting, name, given, typed)
+    spelling, equals, value = typed.partition("=")
+    if equals and (option := _option_with_value(command, spelling)):
+        return ((f"{spelling}={each}", about) for each, about in _values(option, name, given, value))
     if typed.startswith("-"):
         return _options(command)
-    if subcommands := getattr(command, "commands", None):
-        return ((name, each.get_short_help_str(_DESCRIPTION_WIDTH)) for name, each in subcommands.items())
-    argument = _arguments(command)[position:]
-    return _values(argument[0], path, given, typed) if argument else ()
-
-
-def _arguments(command: Any) -> list[Any]:
-    return [parameter for parameter in command.params if parameter.param_type_name == "argument"]
+    if subcommands:
+        return ((word, each.help) for word, each in subcommands.items() if not each.hidden)
+    arguments = (each for each in command.params if each.param_type_name == "argument")
+    argument = next((each for each in arguments if not given.get(each.name)), None)
+    return _values(argument, name, given, typed) if argument else ()
 
 
 def _option_with_value(command: Any, spelling: str) -> Any:
@@ -74,11 +62,11 @@ def _options(command: Any) -> Candidates:
     yield "--help", "Show how to use it."
 
 
-def _values(parameter: Any, path: list[str], given: Given, typed: str) -> Candidates:
+def _values(parameter: Any, command: str, given: Given, typed: str) -> Candidates:
     if choices := getattr(parameter.type, "choices", None):
         return ((str(choice), "") for choice in choices)
     is_option = parameter.param_type_name == "option"
-    name = max(parameter.opts, key=len) if is_option else f"{path[0]} {parameter.name}"
+    name = max(parameter.opts, key=len) if is_option else f"{command} {parameter.name}"
     source = _SOURCES.get(name)
     return source(given, typed) if source else ()
 

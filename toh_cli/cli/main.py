@@ -62,6 +62,8 @@ def _dispatch(args: list[str]) -> int:
     if len(args) > 2 and args[0] in ("-C", "--cwd") and args[2] in COMMANDS:  # As in `toh -C DIR undo`.
         change_folder(args[1])
         args = sys.argv[1:] = args[2:]
+    if args == ["version"] or (args[:1] == ["help"] and (len(args) == 1 or args[1] in COMMANDS)):
+        args = sys.argv[1:] = [*args[1:], f"--{args[0]}"]  # Nobody means these for the model.
     if args and (args[0] == "chat" or args[0] not in COMMANDS):
         args = sys.argv[1:] = with_resume_value(args)
     if not (args and args[0] in COMMANDS):

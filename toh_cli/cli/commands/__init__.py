@@ -5,11 +5,13 @@
 
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from functools import partial
 from importlib import import_module
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args
 
 import typer
 from typer.core import TyperGroup, TyperOption
@@ -30,7 +32,7 @@ T = TypeVar("T")
 Command = TypeVar("Command", bound=Callable[..., None])
 
 _DEFAULT_COMMAND = "chat"
-_OWN_OPTIONS = ("--help", "-h", "--version")
+_OWN_OPTIONS = ("--help", "-h", "--version", "-V")
 
 
 class Commands(TyperGroup):
@@ -45,7 +47,7 @@ class Commands(TyperGroup):
         module, name = COMMANDS[cmd_name]
         command = typer.main.get_command(getattr(import_module(f"toh_cli.cli.commands.{module}"), name))
         command.name = cmd_name
-        _add_debug_option(command)
+        _adapt(command)
         return command
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -68,11 +70,16 @@ app = typer.Typer(
     cls=Commands,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
 
-def _add_debug_option(command: Any) -> None:
+def _adapt(command: Any) -> None:
+    """Gives it and its subcommands `--debug`, and plain help: Rich's boxes cut the names of options short."""
+    command.rich_markup_mode, command.short_help = None, command.help
+    if not isinstance(command, TyperGroup):
+        command.format_options = partial(_format_options, command)
     help = "Log requests, timings and tracebacks to stderr."
     option = TyperOption(
         param_decls=["--debug"],
@@ -84,7 +91,18 @@ def _add_debug_option(command: Any) -> None:
     )
     command.params.append(option)
     for subcommand in getattr(command, "commands", {}).values():
-        _add_debug_option(subcommand)
+        _adapt(subcommand)
+
+
+def _format_options(command: Any, context: Any, formatter: Any) -> None:
+    """Typer's plain help would put them all under one heading."""
+    sections = defaultdict(list)
+    for each in command.get_params(context):
+        if record := each.get_help_record(context):
+            sections[each.rich_help_panel or f"{each.param_type_name.capitalize()}s"].append(record)
+    for title, records in sections.items():
+        with formatter.section(title):
+            formatter.write_dl(records)
 
 
 def _log_to_stderr(context: Any, option: Any, wanted: bool) -> None:
@@ -107,7 +125,7 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def toh(
     version: bool = typer.Option(
-        False, "--version", help="Print the version.", callback=_print_version, is_eager=True
+        False, "--version", "-V", help="Print the version.", callback=_print_version, is_eager=True
     ),
 ) -> None:
     """A coding agent for the terminal.
@@ -147,6 +165,10 @@ def _usage_error(mistake: typer.TyperException) -> TohError:
         hint = "Put the whole prompt in quotes."
     elif "No such option" in message and any(re.match(r"-[^=]*\s", word) for word in sys.argv[1:]):
         hint = "Put -- before a prompt that starts with a dash."
+    elif "No such option" in message and command == "toh mcp add":
+        hint = "Put -- before the server's command, as in `toh mcp add NAME -- COMMAND ARG...`."
+    elif context and message == "Missing command.":
+        message = f"`{command}` needs one of: {', '.join(context.command.commands)}."
     return TohError("USAGE", message, hint)
 
 
@@ -172,6 +194,19 @@ def with_flags(panels: Mapping[str, Mapping[str, Flag]]) -> Callable[[Command], 
         return command
 
     return decorate
+
+
+def choices(literal: object) -> str:
+    *others, last = get_args(literal)
+    return f"{', '.join(others)} or {last}"
+
+
+def hands_over(context: typer.Context) -> bool:
+    """Whether a subcommand follows a group that also works alone. It gets the options before its name."""
+    if context.invoked_subcommand:
+        given = {name: value for name, value in context.params.items() if value}
+        context.default_map = {context.invoked_subcommand: given}
+    return bool(context.invoked_subcommand)
 
 
 def current_settings() -> "Settings":

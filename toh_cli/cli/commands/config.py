@@ -127,9 +127,12 @@ def add(
     command: Annotated[
         list[str] | None, typer.Argument(metavar="[-- COMMAND [ARG]...]", help="The program to start.")
     ] = None,
-    url: Annotated[str | None, typer.Option(help="An HTTP or SSE endpoint, instead of a command.")] = None,
+    url: Annotated[
+        str | None,
+        typer.Option("--url", metavar="URL", help="An HTTP or SSE endpoint, instead of a command."),
+    ] = None,
     transport: Annotated[
-        str | None, typer.Option(help="stdio, http or sse. By default toh finds out.")
+        str | None, typer.Option(metavar="KIND", help="stdio, http or sse. By default toh finds out.")
     ] = None,
     env: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="For a command. A key must be '${VAR}'.")
@@ -190,7 +193,8 @@ def remove(name: ServerName) -> None:
 def login(
     name: ServerName,
     scope: Annotated[
-        list[str] | None, typer.Option(help="Ask for this too, besides the usual scopes.")
+        list[str] | None,
+        typer.Option("--scope", metavar="SCOPE", help="Ask for this too, besides the usual scopes."),
     ] = None,
 ) -> None:
     """Sign in to a server in your browser."""

@@ -4,7 +4,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from toh_cli.cli.commands import JsonFlag, YesFlag, current_settings, say_notes, with_client, with_flags
+from toh_cli.cli.commands import (
+    JsonFlag,
+    YesFlag,
+    choices,
+    current_settings,
+    hands_over,
+    say_notes,
+    with_client,
+    with_flags,
+)
 from toh_cli.cli.flags import Flag
 from toh_cli.cli.output import confirm, console, print_json, say
 from toh_cli.core.messages import Json
@@ -21,7 +30,7 @@ files_app = typer.Typer(
 )
 
 Reference = Annotated[str, typer.Argument(metavar="PROVIDER/MODEL", help="Such as deepseek/deepseek-flash.")]
-Uploader = Annotated[str | None, typer.Option(help="The provider whose uploads to use.")]
+Uploader = Annotated[str | None, typer.Option(metavar="NAME", help="The provider whose uploads to use.")]
 
 _FOLLOW = "catalog"
 _MAX_NAMES_SHOWN = 8
@@ -39,28 +48,31 @@ _FIELDS = {
     "subagents": Flag("--subagents/--no-subagents", bool, "", "Whether a task can be given to it."),
     "hidden": Flag("--hidden/--no-hidden", bool, "", "Whether lists leave it out."),
     "price": Flag("--price", str, "IN,OUT[,CACHED]", f"Dollars a million tokens, or `{_FOLLOW}`."),
-    "api": Flag("--api", WireApi, "", "A wire API other than the provider's."),
+    "api": Flag("--api", WireApi, "API", f"Instead of the provider's: {choices(WireApi)}."),
     "developer_role": Flag(
         "--developer-role/--no-developer-role", bool, "", "Send instructions as `developer`."
     ),
-    "tool_set": Flag("--tool-set", ToolSet, "", "The tools that it is offered."),
+    "tool_set": Flag("--tool-set", ToolSet, "SET", f"The tools that it is offered: {choices(ToolSet)}."),
 }
 
 
 @app.callback(invoke_without_command=True)
+@app.command("list", hidden=True)
 def models(
     context: typer.Context,
     search: Annotated[
         str, typer.Option("--search", "-s", metavar="WORDS", help="Only those that match.")
     ] = "",
-    provider: Annotated[str | None, typer.Option(help="Only this provider's, even without a key.")] = None,
+    provider: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this provider's, even without a key.")
+    ] = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Also providers without a key, and hidden and deprecated models.")
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """List the models that you can use, choose the default, or change one's settings."""
-    if context.invoked_subcommand:
+    if hands_over(context):
         return
     from toh_cli.manage.models import list_models
 
@@ -136,7 +148,9 @@ def _record(listed: "ListedModel") -> Json:
 
 @refresh_app.command()
 def refresh_catalog(
-    provider: Annotated[str | None, typer.Option(help="Ask this provider for its own list instead.")] = None,
+    provider: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Ask this provider for its own list instead.")
+    ] = None,
     source: Annotated[
         str | None, typer.Option("--from", metavar="URL_OR_FILE", help="A copy of models.dev's api.json.")
     ] = None,
@@ -195,7 +209,9 @@ def list_files(provider: Uploader = None, as_json: JsonFlag = False) -> None:
 
 @files_app.command()
 def release(
-    ids: Annotated[list[str] | None, typer.Argument(help="The uploads to delete; all without any.")] = None,
+    ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[ID]...", help="The uploads to delete; all without any.")
+    ] = None,
     provider: Uploader = None,
     yes: YesFlag = False,
     as_json: JsonFlag = False,

@@ -5,7 +5,17 @@ from typing import Annotated, Any
 
 import typer
 
-from toh_cli.cli.commands import JsonFlag, YesFlag, current_settings, run, say_notes, with_client, with_flags
+from toh_cli.cli.commands import (
+    JsonFlag,
+    YesFlag,
+    choices,
+    current_settings,
+    hands_over,
+    run,
+    say_notes,
+    with_client,
+    with_flags,
+)
 from toh_cli.cli.flags import Flag
 from toh_cli.cli.output import confirm, print_json, say
 from toh_cli.config.settings import ProviderApi
@@ -25,8 +35,10 @@ _ALLOW_EXTRA_ARGS = {"allow_extra_args": True}
 _FIELDS = {
     "vendor": Flag("--vendor", str, "KEY", "The preset that it is an account of."),
     "base_url": Flag("--base-url", str, "URL", "Such as https://llm.example.com/v1."),
-    "api": Flag("--api", ProviderApi, "", "The vendor's, else chat_completions."),
-    "auth": Flag("--auth", AuthKind, "", "The vendor's, else bearer."),
+    "api": Flag(
+        "--api", ProviderApi, "API", f"{choices(ProviderApi)}. Default: the vendor's, else the first."
+    ),
+    "auth": Flag("--auth", AuthKind, "KIND", f"{choices(AuthKind)}. Default: the vendor's, else the first."),
     "key_env": Flag("--key-env", str, "VARIABLE", "The variable that holds the key."),
     "oauth_client_id": Flag("--oauth-client-id", str, "ID", "Your own OAuth app, for github-copilot."),
     "headers": Flag("--header", list[str], "'K: V'", "Repeatable. A secret is `${VARIABLE}`."),
@@ -38,7 +50,9 @@ _FIELDS = {
 @login_app.command(context_settings=_ALLOW_EXTRA_ARGS)
 def login(
     context: typer.Context,
-    provider: Annotated[str | None, typer.Argument(help="Provider name, such as deepseek.")] = None,
+    provider: Annotated[
+        str | None, typer.Argument(metavar="[PROVIDER]", help="Provider name, such as deepseek.")
+    ] = None,
     key_stdin: KeyStdinFlag = False,
     account: Annotated[
         bool, typer.Option("--account", help="Sign in instead: chatgpt, openrouter or github-copilot.")
@@ -55,26 +69,25 @@ def login(
 
 
 @logout_app.command()
-def logout(provider: Annotated[str, typer.Argument(help="Whose key or sign-in to remove.")]) -> None:
+def logout(
+    provider: Annotated[str, typer.Argument(metavar="PROVIDER", help="Whose key or sign-in to remove.")],
+) -> None:
     """Remove a provider's stored key, or sign out of its account."""
     from toh_cli.manage.login import log_out
 
     say_notes(*with_client(lambda client: log_out(client, current_settings(), provider)))
 
 
-@app.callback(invoke_without_command=True)
-def providers(context: typer.Context, as_json: JsonFlag = False) -> None:
-    """Add, change, test and import providers."""
-    if not context.invoked_subcommand:
-        list_(as_json=as_json)
-
-
+@app.callback(invoke_without_command=True, help="Add, change, test and import providers. Alone, list them.")
 @app.command("list")
 def list_(
+    context: typer.Context,
     every_preset: Annotated[bool, typer.Option("--all", help="Also the presets without a key.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """List your providers, and the presets that have a key."""
+    if hands_over(context):
+        return
     from toh_cli.manage.models import list_providers
 
     found = list_providers(current_settings(), every_preset=every_preset)
@@ -190,7 +203,10 @@ def try_(
 
 @app.command("import")
 def import_(
-    source: Annotated[str, typer.Argument(help="claude-code, codex, opencode, pi, cc-switch, a file, or -.")],
+    source: Annotated[
+        str,
+        typer.Argument(metavar="SOURCE", help="claude-code, codex, opencode, pi, cc-switch, a file, or -."),
+    ],
     yes: YesFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
