@@ -38,6 +38,7 @@ def denied(root):
         ("Bash", "bash:*", "bash:*"),
         ("Bash(npm test:*)", "bash:npm test *", "bash:npm test *"),
         ("Bash(git\xa0push *)", "bash:git push *", "bash:git push *"),
+        ("bash(rm *)", "", "bash:rm *"),
         ("Bash(*secret*)", "bash:*secret*", ""),
         ("Bash(for f in *)", "", ""),
         ("Read(.env)", "read:**/.env", "read:**/.env"),
@@ -169,6 +170,12 @@ def test_a_projects_settings_cannot_be_a_link_to_any_file(workspace):
     (workspace / ".claude").symlink_to(Path.home() / "dotfiles")
     assert states(workspace) == {".mcp.json": "skipped", "deny Bash": "loaded"}
     assert "links to something outside the project" in settings_for(workspace)[1][0].message
+
+
+def test_settings_that_link_to_nothing_are_named(workspace):
+    (Path.home() / ".claude").mkdir()
+    (Path.home() / SETTINGS).symlink_to("moved.json")
+    assert "settings.json links to nothing" in settings_for(workspace)[1][0].message
 
 
 def test_the_users_files_are_trusted_once_for_all_projects(workspace, tmp_path):

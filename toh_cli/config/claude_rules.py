@@ -30,6 +30,8 @@ def read_rule(text: str, effect: Effect, folder: Path, root: Path) -> ClaudeRule
     if "\0" in text or not (found := re.fullmatch(r"(?s)\s*([\w*.-]+)\s*(?:\((.*)\))?\s*", text)):
         return ClaudeRule(text, effect, "")
     tool, specifier = _FORMER_NAMES.get(found[1], found[1]), (found[2] or "").strip()
+    if effect != "allow" and tool.title() in ("Bash", *_READING, *_EDITING):  # As toh spells its own.
+        tool = tool.title()
     specifier = "" if specifier == "*" else specifier
     if tool == "Bash":
         specifier = re.sub(r":\*$", " *", specifier.replace("\xa0", " "))  # As when copied from a page.

@@ -76,9 +76,8 @@ def read_other_agents(root: Path) -> list[SettingsFile]:
         owner = owning_folder(folder)
         for path in (*_codex_files(owner / ".codex"), *(owner / name for name in names)):
             sources.setdefault(path, folder)
-    files = [
-        _read(path, root, folder, path in own) for path, folder in sources.items() if os.path.isfile(path)
-    ]
+    present = (path for path in sources if os.path.isfile(path) or os.path.islink(path))
+    files = [_read(path, root, sources[path], path in own) for path in present]
     if not os.path.isfile(state := paths.claude_state_file()):
         return files
     everywhere, *here = _read_state(state, paths.stamp_of(state.stat()), (main, *folders))
@@ -96,6 +95,8 @@ def _read(path: Path, root: Path, project: Path, is_users: bool) -> SettingsFile
     real, top = paths.real_path(path), paths.repository_root(path.parent) or project
     if not (is_users or real.name == path.name or paths.is_within(real, top)):
         return _left_out(path, f"{path} links to something outside the project.")
+    if not os.path.isfile(real):
+        return _left_out(path, f"{path} links to nothing that toh can read.")
     try:
         return _parse(path, read_settings_text(path), root, project, is_users)
     except TohError as error:

@@ -62,7 +62,7 @@ class _Places:
 
     def __init__(self, root: Path, top: Path | None) -> None:
         folders = paths.up_to_repository_root(root)
-        self.users = paths.settings_file()
+        self._root, self.users = root, paths.settings_file()
         self._projects = {f"{owning_folder(each)}/.toh/config.toml": each for each in folders}
         owners = {*map(owning_folder, folders), paths.main_checkout(top or root)}
         users = (paths.claude_dir() / "settings.json", paths.claude_state_file(), paths.codex_dir())
@@ -77,7 +77,14 @@ class _Places:
         return {Path(file): self._projects[file] for file in present}
 
     def has_other_agents(self) -> bool:
-        return any(os.access(place, os.F_OK) for place in self._others)
+        return any(os.access(place, os.F_OK, follow_symlinks=False) for place in self._others)
+
+    def other_agents(self) -> list[SettingsFile]:
+        if not self.has_other_agents():
+            return []
+        from toh_cli.config.other_agents import read_other_agents
+
+        return read_other_agents(self._root)
 
 
 _known_places = lru_cache(maxsize=8)(lambda root, top, _variables: _Places(root, top))
@@ -120,9 +127,8 @@ class _Reading:
     def files(self) -> list[SettingsFile]:
         """Those of other agents, and then toh's, which so win a clash."""
         from toh_cli.config.entries import SettingsFile
-        from toh_cli.config.other_agents import read_other_agents
 
-        files = read_other_agents(self.root) if self.settings.other_agents else []
+        files = self._places.other_agents() if self.settings.other_agents else []
         folders = paths.up_to_repository_root(self.root)
         files.append(SettingsFile.of_toh(self.own, paths.settings_file(), self.root, folders[-1]))
         if project := self.project:
@@ -194,9 +200,7 @@ def deny_rules(root: Path) -> Iterator[tuple[str, Path]]:
         with suppress(TohError, OSError):
             reads_others = _Reading(root).settings.other_agents
     if reads_others:
-        from toh_cli.config.other_agents import read_other_agents
-
-        yield from ((rule, root) for file in read_other_agents(root) for rule in file.deny_rules())
+        yield from ((rule, root) for file in places.other_agents() for rule in file.deny_rules())
 
 
 def settings_choose_mode(root: Path) -> bool:
