@@ -19,7 +19,6 @@ from toh_cli.core.paths import attempts_dir, working_folder
 from toh_cli.core.secrets import Redactor
 from toh_cli.sessions.session import Session
 from toh_cli.sessions.store import session_for
-from toh_cli.tools.function import FunctionTool
 from toh_cli.tools.registry import BUILTIN_TOOLS
 from toh_cli.tools.tool import Tool
 
@@ -54,6 +53,10 @@ def checked_servers(mcp: Mapping[str, McpSettings] | None) -> Mapping[str, McpSe
 
 
 def checked_tools(tools: Sequence[Callable[..., Any] | Tool[Any]]) -> list[Tool[Any]]:
+    if not tools:
+        return []
+    from toh_cli.tools.function import FunctionTool
+
     checked = [tool if isinstance(tool, Tool) else FunctionTool(tool) for tool in tools]
     taken = set(BUILTIN_TOOLS)
     for tool in checked:

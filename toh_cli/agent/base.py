@@ -43,7 +43,6 @@ from toh_cli.providers.provider import find_provider
 from toh_cli.providers.route import Route
 from toh_cli.sessions.session import Session, UsageRecord
 from toh_cli.tools.attachments import check_images, prompt_parts, warnings_about
-from toh_cli.tools.function import call_function
 from toh_cli.tools.permissions import Permissions
 from toh_cli.tools.tool import Tool, ToolContext
 from toh_cli.tools.workspace import Workspace
@@ -420,6 +419,8 @@ class BaseAgent:
         return await asyncio.Future[ApprovalResponse]()  # The cancellation ends this wait.
 
     async def _ask_user(self, ask: Callable[..., object], request: object) -> Any:
+        from toh_cli.tools.function import call_function
+
         if self._builder.command_hooks:
             self._builder.command_hooks.notify_of(request)
         try:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from toh_cli.agent.turn import TurnContext
 from toh_cli.config.commands import Piece, allow_rules, fill_in, may_run_and_allow
@@ -136,7 +137,7 @@ class Invocation(Struct, frozen=True):
                 turn.emit(Notice(f"/{command.name} does not attach {mention.name}: {reason}."))
             else:
                 lines = ":{}-{}".format(*mention.lines) if mention.lines else ""
-                named = mention._replace(name=relative_if_inside(path, root) + lines)
+                named = replace(mention, name=relative_if_inside(path, root) + lines)
                 parts.append(await attach_mention(named, turn.permissions.denies_reading))
         return parts
 

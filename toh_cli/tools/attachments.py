@@ -11,7 +11,8 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from toh_cli.config.project import deny_rules
 from toh_cli.core.errors import Command, Hint, TohError
@@ -50,7 +51,7 @@ _MAX_FOLDER_ENTRIES = 500
 _MAX_UNREADABLE = 0.3  # A file with a larger share of invalid bytes is not UTF-8 text at all.
 
 
-class Mention(NamedTuple):
+class Mention(Struct, frozen=True):
     name: str  # As it was typed.
     path: Path | None  # None if there is nothing of that name.
     lines: tuple[int, int] | None = None  # The first and the last, from 1.

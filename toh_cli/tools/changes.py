@@ -20,7 +20,6 @@ from msgspec.structs import replace
 
 from toh_cli.core.diffs import describe_change
 from toh_cli.core.errors import ToolError
-from toh_cli.core.events import ApprovalKind
 from toh_cli.core.messages import FileChange, ToolResult
 from toh_cli.core.paths import as_on_disk, real_path
 from toh_cli.core.storage import write_atomically
@@ -220,19 +219,19 @@ def _syntax_error(path: Path, data: bytes) -> str:
 
 async def _require_permission(plans: dict[Path, _Plan], context: ToolContext) -> None:
     """One answer can cover all the ordinary files. One that needs more care gets a question of its own."""
-    ordinary = {}
-    for path, plan in plans.items() if len(plans) > 1 else ():
-        question = context.permissions.check(context.request("edit", str(path)))
-        if plan.change and question and not question.why:
-            ordinary[path] = plan.change
-    allowed: set[Path] = set()
+    questions = {path: context.permissions.check(context.request("edit", str(path))) for path in plans}
+    asked = {path: question for path, question in questions.items() if question}
+    ordinary = {path: change for path in asked if not asked[path].why and (change := plans[path].change)}
+    is_covered = False
     for path, plan in plans.items():
-        if path not in allowed:
+        if not plan.change:
+            await context.require_permission("read", str(path))
+        elif path in asked and not (is_covered and path in ordinary):
             more = tuple(ordinary.values()) if ordinary.pop(path, None) else ()
-            kind: ApprovalKind = "edit" if plan.change else "read"
-            answer = await context.require_permission(kind, str(path), change=plan.change, more_changes=more)
-            if more and answer and answer.allows_more:
-                allowed = set(ordinary)
+            answer = await context.require_permission(
+                "edit", str(path), change=plan.change, more_changes=more
+            )
+            is_covered = is_covered or bool(more and answer and answer.allows_more)
 
 
 async def _save(plans: dict[Path, _Plan], context: ToolContext) -> None:

@@ -200,7 +200,7 @@ class ApplyPatchTool(FileTool[PatchArguments]):
 
     @classmethod
     def subject(cls, arguments: Json) -> str:
-        paths = re.findall(r"(?m)^\*\*\* \w+ File: *(.*\S)", as_text(arguments.get("input", "")))
+        paths = re.findall(r"\n\*\*\* \w+ File: *(.*\S)", as_text(arguments.get("input", "")))
         return ", ".join(dict.fromkeys(paths))
 
     def file_edits(self, arguments: PatchArguments) -> list[FileEdit]:

@@ -15,7 +15,6 @@ from toh_cli.core.errors import TohError, ToolDenied, ToolError, explain_and_log
 from toh_cli.core.messages import CHECK_CALL, Json, ToolCall, ToolResult
 from toh_cli.core.options import ToolSet
 from toh_cli.core.text import one_line
-from toh_cli.tools.aliases import respell
 from toh_cli.tools.bash import BashTool, JobTool
 from toh_cli.tools.file_tools import (
     ApplyPatchTool,
@@ -59,6 +58,8 @@ def tool_class(name: str) -> type[Tool[Any]]:
 
 
 def respell_builtin(call: ToolCall) -> ToolCall:
+    from toh_cli.tools.aliases import respell
+
     return respell(call, _builtin_schemas())
 
 
@@ -84,6 +85,8 @@ class ToolRegistry:
 
     def respell(self, call: ToolCall) -> ToolCall:
         """A call in another agent's spelling, in toh's. Hooks, rules and transcripts see only that."""
+        from toh_cli.tools.aliases import respell
+
         return respell(call, self._schemas)
 
     @cached_property
