@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 from acp import schema
@@ -88,3 +89,14 @@ async def test_a_deny_rule_holds_for_calls_and_for_the_editors_attachments(serve
         assert await editor.say("see", link) == "end_turn"
     assert "rule read:plan.txt" in results(server.posts[1])[0]
     assert b"hunter2" not in server.posts[1].body
+
+
+def test_the_protocol_library_loads_without_building_its_models_and_pydantic_is_left_as_it_was():
+    script = """
+import pydantic, toh_cli.acp
+from acp import schema
+assert not schema.SessionNotification.__pydantic_complete__
+assert not schema.SessionNotification.model_fields["session_id"].description
+assert not pydantic.ConfigDict() and not pydantic.RootModel.model_config
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -12,7 +12,7 @@ from rich.segment import Segment, Segments
 from toh_cli.cli.output import console
 from toh_cli.core.events import Event, TurnResult
 from toh_cli.core.messages import Message
-from toh_cli.render.feed import Feed, FrameThrottle, step_blocks
+from toh_cli.render.feed import Feed, FrameThrottle, blocks_of
 from toh_cli.render.formatting import format_seconds
 from toh_cli.render.history import is_shown, steps_of
 from toh_cli.render.rows import ACCENT, MUTED, Row, Spans, rows_of, segments_of, text_of
@@ -105,8 +105,9 @@ class TerminalView:
 def print_messages(messages: Iterable[Message | Summary]) -> None:
     """Print a stored conversation, with nothing folded."""
     out = console()
-    steps = steps_of(filter(is_shown, messages))
-    for index, block in enumerate(block for step in steps for block in step_blocks(step, "")):
+    steps = steps_of(filter(is_shown, messages))  # Only one at a time is in memory.
+    blocks = (block for message, results in steps for block in blocks_of([message, *results], ""))
+    for index, block in enumerate(blocks):
         rows = rows_of([block], out.width, at_top=not index, expanded=True)
         if out.is_terminal:
             out.print(Segments(segments_of(_with_code_unwrapped(rows))), crop=False)

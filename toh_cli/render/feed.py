@@ -313,12 +313,12 @@ def blocks_of(messages: Iterable[Message | Summary], indent: str = INDENT) -> li
     """Those of a stored conversation. Nothing is parsed until it is drawn."""
     blocks: list[Block] = []
     for step in steps_of(filter(is_shown, messages)):
-        for block in step_blocks(step, indent):
+        for block in _step_blocks(step, indent):
             blocks.append(adjust_gap(block, blocks[-1] if blocks else None))
     return blocks
 
 
-def step_blocks(step: Step, indent: str) -> Iterator[Block]:
+def _step_blocks(step: Step, indent: str) -> Iterator[Block]:
     if isinstance(step.message, UserMessage):
         yield from user_blocks(step.message)
     elif isinstance(step.message, Summary):
