@@ -44,9 +44,10 @@ _SERVER_FIELDS = {
 _CODEX_EFFECTS: dict[str, Effect] = {"allow": "allow", "prompt": "ask", "forbidden": "deny"}
 # Of `env`: Claude Code's own options, and what could redirect a key or get code run outside the sandbox.
 _IGNORED_VARIABLES = (
-    r"(?i)(ANTHROPIC|CLAUDE_CODE|BASH|MCP|DISABLE|DEEPSEEK|TOH|XDG|SSL_CERT|LD|DYLD)_\w+|CLAUDE_CONFIG_DIR"
-    r"|API_TIMEOUT_MS|MAX_\w+_TOKENS|(OPEN|GEMINI|GOOGLE|AZURE|AWS)\w*_(URL|ENDPOINT|BASE)\w*|\w+_PROXY"
-    r"|(CD)?PATH|HOME|SHELL(OPTS)?|BASHOPTS|PWD|TMPDIR|GIT_\w+|\w*PAGER|EDITOR|VISUAL"
+    r"(?i)(ANTHROPIC|CLAUDE_(CODE|BASH|CONFIG)|BASH|MCP|DISABLE|ENABLE_(PROMPT|TOOL)|SLASH_COMMAND)_\w+"
+    r"|API_TIMEOUT_MS|MAX_\w+_TOKENS"
+    r"|(DEEPSEEK|TOH|XDG|SSL_CERT)_\w+|(OPENAI|OPENROUTER|GEMINI|GOOGLE|AZURE|AWS)\w*_(URL|ENDPOINT|BASE)\w*"
+    r"|\w+_PROXY|(LD|DYLD|GIT)_\w+|(CD)?PATH|HOME|SHELL|(SHELL|BASH)OPTS|PWD|TMPDIR|\w*PAGER|EDITOR|VISUAL"
 )
 _SETS_DENY = r""""deny"\s*:\s*[^\s\[]|"deny"\s*:\s*\[\s*[^\s\]]|["']forbidden["']"""
 
