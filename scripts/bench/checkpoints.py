@@ -60,7 +60,7 @@ def _turn(root: Path, timings: Timings, label: str) -> None:
             recorder.prepare([tree]).complete()
         (root / "0/0.py").write_text(os.urandom(8).hex())
         with timings.of(f"{label}: before and after a command"):
-            turn.begin("call", "bash", "make", None, ())
+            turn.begin("call", "bash", "make", (), ())
             (root / "0/1.py").write_text(os.urandom(8).hex())
             turn.end("call")
         with timings.of(f"{label}: end of the turn, with the diff"):

@@ -448,5 +448,5 @@ def test_undo_takes_back_what_the_hooks_before_a_prompt_change(cli, server, work
     set_up(SessionStart="echo started >> a", UserPromptSubmit="echo prompted > b")
     server.play(says("Done."))
     assert cli("-m", MODEL, "--json", prompt).json["files_changed"] == ["a", "b"]
-    cli("undo", "--yes")
+    assert f'Undo the turn "{prompt}"' in cli("undo", "--yes").err
     assert (Path("a").read_text(), Path("b").exists()) == ("mine\n", False)

@@ -61,7 +61,8 @@ class Turns:
     @contextmanager
     def call(self, command="", file=None, jobs=(), is_job=False):
         key = object()
-        self._record.begin(key, command, command, file and Path(file).absolute(), jobs)
+        files = [Path(file).absolute()] if file else []
+        self._record.begin(key, command, "" if file else command, files, jobs)
         yield
         self._record.end(key, [*jobs, command] if is_job else jobs)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -67,7 +67,8 @@ class Checkpointer(Hooks):
     async def before_prompt(self, turn: TurnContext, prompt: UserMessage) -> UserMessage | None:
         if turn.parent:
             return None
-        state = self._state_of(turn, prompt)
+        self.name_turn(turn, prompt.text)
+        state = self._state_of(turn)
         if turn.permissions.mode != "read-only" and turn.tools.get("write"):
             delay = 0 if is_large_repository(turn.cwd) else HEAD_START  # There it can outlast the reply.
             state.timer = asyncio.get_running_loop().call_later(delay, self._prepare, state)
@@ -79,16 +80,13 @@ class Checkpointer(Hooks):
     async def before_tool(self, turn: TurnContext, call: ToolCall) -> None:
         self._require_folder(turn)
 
-    async def before_change(self, turn: TurnContext, call: ToolCall, path: Path | None) -> None:
+    async def before_change(self, turn: TurnContext, call: ToolCall, paths: list[Path]) -> None:
         self._require_folder(turn)  # It may have gone while the user was asked.
-        policy = turn.permissions.policy
-        if path and policy.temp.holds(path) and not policy.is_in_workspace(path):
-            return  # A scratch file is no part of the turn's work.
         tool = turn.tools.get(call.name)
         subject = well_formed(tool.subject(call.parsed_arguments() or {}) if tool else "")
         # Without a session, nothing of the conversation is stored.
         label = f"{call.name} {subject}" if (turn.parent or turn).session.log else call.name
-        await self.begin_call(turn, call.id, label, "" if path else subject, path)
+        await self.begin_call(turn, call.id, label, "" if paths else subject, paths)
 
     async def after_tool(self, turn: TurnContext, call: ToolCall, result: ToolResult) -> None:
         await self.end_call(turn, call.id, has_failed=result.status != "ok" and not result.change)
@@ -125,6 +123,11 @@ class Checkpointer(Hooks):
         if state.undo_notes and turn.is_prompt_stored:
             await asyncio.to_thread(update_undo_notes, turn.cwd, turn.session.id, drop=state.undo_notes)
 
+    def name_turn(self, turn: TurnContext, prompt: str) -> None:
+        """The first prompt that is given becomes the checkpoint's title, unless no session is stored."""
+        if not (state := self._state_of(turn)).prompt and not turn.parent and turn.session.log:
+            state.prompt = one_line(turn.redactor.redact(prompt), _MAX_LABEL_LENGTH)
+
     def postpone(self, turn: TurnContext) -> None:
         """Leave the first look at the workspace to the turn's first change."""
         if timer := self._state_of(turn).timer:
@@ -155,18 +158,20 @@ class Checkpointer(Hooks):
         self, label: str, method: Callable[..., Awaitable[T]], turn: TurnContext, *args: Any
     ) -> T:
         """Await `method(turn, *args)`, and count whatever it changes as the turn's."""
-        state, key = self._state_of(turn, *args[:1]), object()
-        if state.folder == identity_of(turn.cwd):
-            await self.begin_call(turn, key, label, "", None)
+        if args and isinstance(args[0], UserMessage):
+            self.name_turn(turn, args[0].text)
+        key = object()
+        if self._state_of(turn).folder == identity_of(turn.cwd):
+            await self.begin_call(turn, key, label, "", ())
         try:
             return await method(turn, *args)
         finally:
             await self.end_call(turn, key)
 
     async def begin_call(
-        self, turn: TurnContext, key: Hashable, label: str, command: str, path: Path | None
+        self, turn: TurnContext, key: Hashable, label: str, command: str, paths: Sequence[Path]
     ) -> None:
-        """What changes until `end_call` is the turn's. With a `path`, only that is."""
+        """What changes until `end_call` is the turn's. With `paths`, only those are."""
         state, call = self._state_of(turn), (turn.id, key)
         if state.has_failed:
             return
@@ -175,8 +180,8 @@ class Checkpointer(Hooks):
         label = one_line(turn.redactor.redact(label), _MAX_LABEL_LENGTH)
         command = turn.redactor.redact(command)  # Other tohs read it from a file.
         state.open_calls.add(call)
-        if path or not self._at_once(recorder.begin_at_once, call, label, command, jobs):
-            await self._outcome_of(state, self._submit(recorder.begin, call, label, command, path, jobs))
+        if paths or not self._at_once(recorder.begin_at_once, call, label, command, jobs):
+            await self._outcome_of(state, self._submit(recorder.begin, call, label, command, paths, jobs))
         state.has_begun = True
 
     async def end_call(self, turn: TurnContext, key: Hashable, *, has_failed: bool = False) -> None:
@@ -186,12 +191,10 @@ class Checkpointer(Hooks):
             if not self._at_once(recorder.end_at_once, call, jobs := _jobs(turn)):
                 await self._outcome_of(state, self._submit(recorder.end, call, jobs, has_failed))
 
-    def _state_of(self, turn: TurnContext, prompt: object = None) -> _TurnState:
+    def _state_of(self, turn: TurnContext) -> _TurnState:
         main = turn.parent or turn
         if not self._state or self._state.turn is not main:
             self._state = _TurnState(main)
-        if isinstance(prompt, UserMessage) and turn is main and main.session.log:
-            self._state.prompt = one_line(turn.redactor.redact(prompt.text), _MAX_LABEL_LENGTH)
         return self._state
 
     def _require_folder(self, turn: TurnContext) -> None:

@@ -214,6 +214,7 @@ class CommandHooks(Hooks):
     """One for an agent and its subagents. A turn keeps the hooks that it began with."""
 
     def __init__(self, checkpointer: Checkpointer) -> None:
+        self._checkpointer = checkpointer
         self._runner = HookRunner(checkpointer)
         self._rules: list[ClaudeRule] = []
         self._latest: TurnContext | None = None  # Of the session that has started and not ended.
@@ -246,6 +247,7 @@ class CommandHooks(Hooks):
         """Put the prompt to the hooks, once. For a command, that is done before it is expanded."""
         if self._prompt_notes is None:
             self._stop_idle_timer()
+            self._checkpointer.name_turn(turn, prompt.text)
             await self.open_session(turn, in_turn=True)
             self._prompt_notes = (
                 await self.review_message(turn, prompt, in_turn=True) if prompt.content else []
@@ -278,7 +280,7 @@ class CommandHooks(Hooks):
     async def before_compact(self, turn: TurnContext) -> None:
         trigger = "auto" if turn.is_prompt_stored else "manual"
         fields = {"trigger": trigger, "custom_instructions": ""}
-        answers = await self._runner.fire(turn, "PreCompact", fields, trigger)
+        answers = await self._runner.fire(turn, "PreCompact", fields, trigger, in_turn=turn.is_prompt_stored)
         if (reason := _reasons(answers)) and trigger == "manual":
             raise TohError("PERMISSION_DENIED", f"A hook blocked the compaction: {reason}", _LIST_HOOKS)
         if reason:

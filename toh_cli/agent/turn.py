@@ -45,8 +45,8 @@ class Hooks:
     async def before_tool(self, turn: TurnContext, call: ToolCall) -> ToolCall | None:
         """Return a call to run instead, or raise `ToolDenied` to block it. Permissions apply afterwards."""
 
-    async def before_change(self, turn: TurnContext, call: ToolCall, path: Path | None) -> None:
-        """The call is permitted, and is about to change files. `path` is the file, if there is only one.
+    async def before_change(self, turn: TurnContext, call: ToolCall, paths: list[Path]) -> None:
+        """The call is permitted, and is about to change `paths`, or any file if there are none.
 
         This runs inside the call, so an exception fails the call and not the turn.
         """
@@ -161,6 +161,6 @@ class TurnContext(Struct, kw_only=True, eq=False):
             on_change=partial(self._before_change, call),
         )
 
-    async def _before_change(self, call: ToolCall, path: Path | None) -> None:
+    async def _before_change(self, call: ToolCall, paths: list[Path]) -> None:
         for hook in self.hooks:
-            await hook.before_change(self, call, path)
+            await hook.before_change(self, call, paths)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
@@ -29,8 +28,8 @@ from toh_cli.sessions.session import (
 _LOG = ".jsonl"
 _TITLE = ".title"  # Beside the log, so that a listing finds it at once.
 _LIST_HINT = suggest("{} shows the stored sessions.", "toh sessions list --all", "/resume")
-_IMAGE_ID = re.compile(rb'"id":"(sha256:[0-9a-f]{64})"')
-_TURN_ID = re.compile(rb'"turn":"(\w+)"')
+_IMAGE_ID = rb'"id":"(sha256:[0-9a-f]{64})"'
+_TURN_ID = rb'"turn":"(\w+)"'
 _EXCERPT_LEAD = 30  # Characters before a match.
 _EXCERPT_WIDTH = 100
 
@@ -45,7 +44,7 @@ class SessionInfo(msgspec.Struct, frozen=True):
     path: str
 
 
-class SearchHit(NamedTuple):
+class SearchHit(msgspec.Struct, frozen=True):
     session: SessionInfo
     excerpt: str
     branch: str | None = None  # The last turn of the branch that it is on, unless that is the current one.
@@ -194,9 +193,9 @@ def _describe(log: os.DirEntry[str]) -> SessionInfo:
     return SessionInfo(id, title, header.folder, header.model, header.created, updated, log.path)
 
 
-def _ids_in(path: str, pattern: re.Pattern[bytes]) -> set[str]:
+def _ids_in(path: str, pattern: bytes) -> set[str]:
     with open(path, "rb") as file:
-        return {id.decode() for line in file for id in pattern.findall(line)}
+        return {id.decode() for line in file for id in re.findall(pattern, line)}
 
 
 def search_sessions(query: str, sessions: Iterable[SessionInfo]) -> Iterator[SearchHit]:

@@ -240,14 +240,13 @@ async def _save(plans: dict[Path, _Plan], context: ToolContext) -> None:
         path: path.stat() for path, plan in plans.items() if plan.before is not None and path.exists()
     }
     saved = []
+    await context.before_change(*plans)
     try:
         for path, plan in sorted(plans.items(), key=lambda item: item[1].after is None):
-            await context.before_change(path)  # Undo records one file at a time.
             await asyncio.to_thread(_store, path, plan, statuses.get(plan.moved_from or path))
             saved.append((path, replace(plan, before=plan.after, after=plan.before)))
     except Exception:
         for path, plan in reversed(saved):
-            await context.before_change(path)
             await asyncio.to_thread(_store, path, plan, statuses.get(path))
         raise
 

@@ -59,7 +59,7 @@ class ToolContext(Struct, kw_only=True):
     workspace: Workspace
     permissions: Permissions
     emit: Emit
-    on_change: Callable[[Path | None], Awaitable[None]] | None = None
+    on_change: Callable[[list[Path]], Awaitable[None]] | None = None
     decisions: dict[str, Decision] = {}  # As in `TurnContext`.
     sees_images: bool = False
     output_limit: int = MAX_OUTPUT_BYTES
@@ -138,15 +138,15 @@ class ToolContext(Struct, kw_only=True):
         finally:
             self.started += time.monotonic() - asked
 
-    async def before_change(self, path: Path | None = None) -> None:
-        """Await this just before changing files, so that undo covers them. `path` is the one file."""
+    async def before_change(self, *paths: Path) -> None:
+        """Await this just before changing files, so that undo covers it. With no `paths`, any can change."""
         policy = self.permissions.policy
-        if path and not policy.is_in_workspace(path):
-            if policy.temp.holds(path):
-                return
-            policy.temp.share(path)
-        if self.on_change:
-            await self.on_change(path)
+        kept = [path for path in paths if policy.is_in_workspace(path) or not policy.temp.holds(path)]
+        for path in kept:
+            if not policy.is_in_workspace(path):
+                policy.temp.share(path)
+        if self.on_change and (kept or not paths):
+            await self.on_change(kept)
 
     async def find_secrets(self, *paths: Path, command: str = "") -> None:
         """Bring the redactor up to date. It also looks in `paths`, and in the files that `command` names."""

@@ -52,11 +52,10 @@ def search(
     if as_json:
         print_json([asdict(hit.session) | {"excerpt": hit.excerpt, "branch": hit.branch} for hit in hits])
     elif hits:
-        for info, excerpt, branch in hits:
-            where = (
-                f"\n    (On another branch: see /tree, or export with --branch {branch}.)" if branch else ""
-            )
-            print(f"{_summary_line(info, with_folder=True)}\n    {excerpt}{where}")
+        for hit in hits:
+            print(f"{_summary_line(hit.session, with_folder=True)}\n    {hit.excerpt}")
+            if hit.branch:
+                print(f"    (On another branch: see /tree, or export with --branch {hit.branch}.)")
     else:
         say(f"No session holds {query!r}.")
 

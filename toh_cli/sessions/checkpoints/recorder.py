@@ -114,8 +114,8 @@ class _OpenCall(Struct, eq=False):
     outside: dict[str, os.stat_result | None] = {}  # What it names outside the workspace, as it was before.
 
     def may_change(self, difference: Difference) -> bool:
-        file, is_new_parent = self.running.file, difference.path in self.named and not difference.before
-        return not file or os.fsencode(difference.path) == file or is_new_parent
+        files, is_new_parent = self.running.files, difference.path in self.named and not difference.before
+        return not files or os.fsencode(difference.path) in files or is_new_parent
 
 
 class TurnRecorder:
@@ -131,30 +131,32 @@ class TurnRecorder:
         self._header = header
         self._name = name or new_name()
 
-    def begin(self, key: Hashable, label: str, command: str, file: Path | None, jobs: Sequence[str]) -> None:
-        """What changes until `end` is this call's. With a `file`, only that is."""
+    def begin(
+        self, key: Hashable, label: str, command: str, files: Sequence[Path], jobs: Sequence[str]
+    ) -> None:
+        """What changes until `end` is this call's. With `files`, only those are."""
         baseline = (self.calls and self.recorder.baseline) or self.recorder.prepare(self.trees)
-        call = _OpenCall(RunningCall(label, command, bytes(file) if file else b""))
-        if not file:
-            for path in provenance.named_paths(command, self._root):
-                if not baseline.covers(f"{path}/"):
-                    if not provenance.is_born_in(path, self.spans):
-                        call.outside[path] = status_of(path)
-                elif baseline.is_in_packages(path) and os.path.isfile(path):
-                    call.named.add(path)
-        elif baseline.covers(str(file)):
-            call.named = set(filter(baseline.covers, map(str, (file, *file.parents))))
-        else:
-            call.outside[str(file)] = status_of(str(file))
+        call = _OpenCall(RunningCall(label, command, frozenset(map(bytes, files))))
+        for file in files:
+            if baseline.covers(str(file)):
+                call.named.update(filter(baseline.covers, map(str, (file, *file.parents))))
+            else:
+                call.outside[str(file)] = status_of(str(file))
+        for path in provenance.named_paths(command, self._root):
+            if not baseline.covers(f"{path}/"):
+                if not provenance.is_born_in(path, self.spans):
+                    call.outside[path] = status_of(path)
+            elif baseline.is_in_packages(path) and os.path.isfile(path):
+                call.named.add(path)
         baseline.complete()
         self.recorder.jobs.after_pause(jobs, self._settle(baseline, call.named))
         baseline.complete()
         self._open(baseline, key, call)
 
     def end(self, key: Hashable, jobs: Sequence[str] = (), has_failed: bool = False) -> None:
-        """A call that names its file and `has_failed` changed nothing, whatever became of that file."""
+        """A call that names one file and `has_failed` changed nothing, whatever became of that file."""
         if (baseline := self.recorder.baseline) and (call := self.calls.get(key)):
-            if not (call.running.file and has_failed) and not self.recorder.is_renamed():
+            if not (has_failed and len(call.running.files) == 1) and not self.recorder.is_renamed():
                 self._settle(baseline, ending=call, jobs=jobs)
             baseline.complete()
             self._close(baseline, key)
@@ -197,8 +199,8 @@ class TurnRecorder:
 
     def end_killed(self, baseline: Baseline, calls: list[RunningCall]) -> None:
         """Whatever differs now is in conflict, since nobody saw when the calls ended."""
-        files = {os.fsdecode(call.file) for call in calls if call.file}
-        call = self.calls[0] = _OpenCall(min(calls, key=lambda call: bool(call.file)), files)
+        files = {os.fsdecode(file) for call in calls for file in call.files}
+        call = self.calls[0] = _OpenCall(min(calls, key=lambda call: bool(call.files)), files)
         baseline.take_over()
         differences, _ = baseline.sync([*filter(baseline.covers, files)])
         report = _CallReport(self, call, baseline)
@@ -214,7 +216,7 @@ class TurnRecorder:
 
     def _quiet_baseline(self) -> Baseline | None:
         running = (call.running for call in self.calls.values())
-        if any(call.file or provenance.may_name_paths(call.command) for call in running):
+        if any(call.files or provenance.may_name_paths(call.command) for call in running):
             return None
         if not (
             (baseline := self.recorder.baseline) and baseline.serves(self.trees) and baseline.is_current()
@@ -255,7 +257,7 @@ class TurnRecorder:
             own = [*filter(call.may_change, differences)]
             differences = [*filterfalse(call.may_change, differences)]
             report = _CallReport(self, call, baseline)
-            if not call.running.file:
+            if not call.running.files:
                 own = [each for each in own if not job_writes.owns(each, call.running.command)]
             if call is ending:
                 job_writes.after_call(jobs, own)
@@ -274,7 +276,7 @@ class _CallReport:
         self._turn, self._baseline = turn, baseline
         self._root, self._jobs = turn.recorder.root, turn.recorder.jobs
         self._call, self._outside = call.running, call.outside
-        self._is_command = not call.running.file
+        self._is_command = not call.running.files
         self._changes: list[Change] = []
         self._uncovered: dict[bytes, Uncovered] = {}
 
@@ -375,10 +377,10 @@ class _CallReport:
         path, name, command = difference.path, os.fsencode(difference.path), self._call.command
         doubt = _OF_A_JOB if self._jobs.may_own(difference, command) else ""
         for theirs in (call for toh in others if name.startswith(tuple(toh.roots[1:])) for call in toh.calls):
-            if theirs.file == name:
+            if name in theirs.files:
                 return None
             is_earlier = (status := status_of(path)) and status.st_ctime_ns < theirs.started
-            if not (theirs.file or is_earlier or provenance.mentions(command, path)):
+            if not (theirs.files or is_earlier or provenance.mentions(command, path)):
                 if provenance.mentions(theirs.command, path):
                     return None
                 doubt = _OVERLAPPED

@@ -41,7 +41,7 @@ _FRAMES_PER_WRITE = 100
 class RunningCall(Struct):
     label: str
     command: str = ""
-    file: bytes = b""  # The one file that it changes, if it says so beforehand.
+    files: frozenset[bytes] = frozenset()  # All that it changes, if it says so beforehand.
     started: int = 0  # By the file system's clock.
 
 
