@@ -1,7 +1,7 @@
 """Making room in the context window by summarising the older part of a conversation."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -157,7 +157,10 @@ class Compactor:
         if size <= room:
             messages = [*older, UserMessage((instruction,))]
             yield turn.model, Request(system=turn.system, tools=turn.tools.specs, messages=messages), size
-        transcript = "\n\n".join(line for message in older for line in _transcript_lines(message))
+        # Only its ends are sent, and the whole can be a hundred times the window.
+        start = [*_transcribe(older, room // 2)]
+        end = [*_transcribe(reversed(older[len(start) :]), room // 2)]
+        transcript = "\n\n".join(filter(None, (*start, *reversed(end))))
         budget = min(room, max(size, tokens.estimate_text(transcript)))
         for _ in range(_MAX_ATTEMPTS - 1):
             budget //= 2
@@ -243,6 +246,14 @@ def _prompts_to_keep(older: Sequence[Message], budget: int) -> list[UserMessage]
             kept[position] = words
             budget -= size
     return [kept[position] for position in sorted(kept)]
+
+
+def _transcribe(messages: Iterable[Message], budget: int) -> Iterator[str]:
+    """Each as text, until they pass `budget` tokens."""
+    for message in messages:
+        yield (text := "\n\n".join(_transcript_lines(message)))
+        if (budget := budget - tokens.estimate_text(text)) < 0:
+            return
 
 
 def _transcript_lines(message: Message) -> Iterator[str]:
