@@ -55,9 +55,8 @@ class Server:
     ) -> schema.InitializeResponse:
         self._capabilities = client = client_capabilities or schema.ClientCapabilities()
         # Older editors say in `_meta` that they can run a sign-in in a terminal.
-        has_terminal = (client.auth and client.auth.terminal) or (client.field_meta or {}).get(
-            "terminal-auth"
-        )
+        meta = client.field_meta or {}
+        has_terminal = (client.auth and client.auth.terminal) or meta.get("terminal-auth")
         capabilities = schema.AgentCapabilities(
             load_session=True,
             prompt_capabilities=schema.PromptCapabilities(image=True, embedded_context=True),

@@ -11,7 +11,7 @@ from rich.segment import Segment
 
 from toh_cli.core.events import ApprovalRequest, ApprovalResponse
 from toh_cli.core.text import exact_start, plural, visible
-from toh_cli.render.diff import change_counts, diff_rows
+from toh_cli.render.diff import diff_rows, total_counts
 from toh_cli.render.rows import (
     ACCENT,
     DOT,
@@ -80,8 +80,7 @@ class ApprovalBlock(Block, frozen=True):
         approval = self.approval
         title = [*revealed(_title(approval), STRONG)]
         if changes := approval.changes:
-            added, removed = sum(each.added for each in changes), sum(each.removed for each in changes)
-            title += (Segment("  "), *change_counts(added, removed))
+            title += (Segment("  "), *total_counts(changes))
         elif breaks := approval.subject.count("\n"):
             title += (DOT, Segment(plural(breaks + 1, "line"), MUTED))
         if approval.why:

@@ -10,7 +10,7 @@ from rich.style import Style
 
 from toh_cli.core.messages import USER_CALL_PREFIX, Search, Source, ToolCall, ToolResult
 from toh_cli.core.text import one_line, plural, printable
-from toh_cli.render.diff import change_counts, diff_rows
+from toh_cli.render.diff import diff_rows, total_counts
 from toh_cli.render.formatting import (
     call_subject,
     describe_outcome,
@@ -117,10 +117,7 @@ class ToolCallBlock(Block, frozen=True):
         if result.status == "denied":
             summary += (DOT, literal(describe_outcome(result), WARNING))
         elif result.change:
-            summary += (
-                DOT,
-                *change_counts(sum(c.added for c in result.changes), sum(c.removed for c in result.changes)),
-            )
+            summary += (DOT, *total_counts(result.changes))
         elif result.exit_code or result.state:
             summary += (DOT, literal(describe_outcome(result), MUTED if result.status == "ok" else BAD))
         elif result.details and (text := tool_for(self.call.name).summary(result.details)):

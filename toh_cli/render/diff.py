@@ -1,7 +1,7 @@
 """A change to a file, as numbered lines."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from os.path import commonprefix
 from typing import NamedTuple
@@ -61,6 +61,10 @@ def change_counts(added: int, removed: int) -> Spans:
         Segment(f"+{added:,}", GOOD if added else MUTED),
         Segment(f" -{removed:,}", BAD if removed else MUTED),
     )
+
+
+def total_counts(changes: Sequence[FileChange]) -> Spans:
+    return change_counts(sum(each.added for each in changes), sum(each.removed for each in changes))
 
 
 def diff_rows(change: FileChange, width: int, *, is_exact: bool = False) -> Iterator[Row]:

@@ -77,26 +77,20 @@ class FrameThrottle:
         self._draw()
 
 
-class TextRun:
-    """A run of text deltas, and the blocks that it becomes."""
+class _TextRun:
+    """A run of deltas of one kind, and the blocks that it becomes."""
 
-    def __init__(self, indent: str, *, is_dimmed: bool = False) -> None:
+    def __init__(self, indent: str) -> None:
         self.deltas: list[str] = []  # Appending is all that a delta costs until the next frame.
-        self._parsed: list[str] = []
+        self.parsed: list[str] = []
+        self.committed: list[Block] = []
         self._stream = MarkdownStream(indent)
-        self._is_dimmed = is_dimmed
-
-    @property
-    def text(self) -> str:
-        return "".join(self._parsed + self.deltas)
 
     def advance(self) -> Sequence[Block]:
         """The blocks that the new deltas complete."""
-        if not self.deltas:
-            return []
-        self._parsed.append("".join(self.deltas))
+        self.parsed.append("".join(self.deltas))
         self.deltas.clear()
-        return self._styled(self._stream.feed(self._parsed[-1]))
+        return self._styled(self._stream.feed(self.parsed[-1]))
 
     def tail(self) -> Sequence[Block]:
         return self._styled(self._stream.tail())
@@ -106,14 +100,19 @@ class TextRun:
         return self._styled(self._stream.finish())
 
     def _styled(self, blocks: Sequence[Block]) -> Sequence[Block]:
-        return [Dimmed(block, gap=block.gap) for block in blocks] if self._is_dimmed else blocks
+        return blocks
 
 
-class CollapsedReasoning(TextRun):
-    """Reasoning that shows its last rows, and ends as one line."""
+class _DimmedReasoning(_TextRun):
+    def _styled(self, blocks: Sequence[Block]) -> Sequence[Block]:
+        return [Dimmed(block, gap=block.gap) for block in blocks]
 
-    def __init__(self) -> None:
-        super().__init__(INDENT)
+
+class _FoldedReasoning(_TextRun):
+    """It shows its last rows, and ends as one line."""
+
+    def __init__(self, indent: str) -> None:
+        super().__init__(indent)
         self._began = time.monotonic()
         self._latest: deque[Block] = deque(maxlen=30)
 
@@ -125,7 +124,7 @@ class CollapsedReasoning(TextRun):
         return [Thinking((*self._latest, *super().tail()))]
 
     def finish(self) -> Sequence[Block]:
-        text = self.text
+        text = "".join(self.parsed)
         return [Thought(text, time.monotonic() - self._began)] if text.strip() else []
 
 
@@ -145,9 +144,7 @@ class Feed:
         self._removed: list[Block] = []
         self._committed: list[Block] = []
         self._last: Block | None = None
-        self._run: TextRun | None = None
-        self._reasoning = False
-        self._run_blocks: list[Block] = []
+        self._run: _TextRun | None = None
         self._attempt_blocks: list[Block] = []  # What a retry discards.
         self._held: list[Block] = []  # Notices that wait for the end of the text run.
         self._calls: dict[str, ToolCallBlock] = {}
@@ -157,9 +154,10 @@ class Feed:
     def show(self, event: events.Event) -> None:
         match event:
             case events.TextDelta():
-                self._run_for(reasoning=False).deltas.append(event.delta)
+                self._run_of(_TextRun, self._indent).deltas.append(event.delta)
             case events.ReasoningDelta():
-                self._run_for(reasoning=True).deltas.append(event.delta)
+                kind = _DimmedReasoning if self._append_only else _FoldedReasoning
+                self._run_of(kind, INDENT).deltas.append(event.delta)
             case _ if isinstance(event, _CallEvent):
                 self._end_run()
                 self._update_call(event)
@@ -233,29 +231,25 @@ class Feed:
         self._committed = [block for block in self._committed if id(block) not in gone]
         self._attempt_blocks = [block for block in self._attempt_blocks if id(block) not in gone]
 
-    def _run_for(self, reasoning: bool) -> TextRun:
-        if self._run and self._reasoning == reasoning:
-            return self._run
-        self._end_run()
-        if not reasoning:
-            run = TextRun(self._indent)
-        else:
-            run = TextRun(INDENT, is_dimmed=True) if self._append_only else CollapsedReasoning()
-        self._run, self._reasoning, self._run_blocks = run, reasoning, []
-        return run
+    def _run_of(self, kind: type[_TextRun], indent: str) -> _TextRun:
+        if not self._run or type(self._run) is not kind:
+            self._end_run()
+            self._run = kind(indent)
+        return self._run
 
     def _advance(self) -> None:
-        if self._run:
+        if self._run and self._run.deltas:
             blocks = self._run.advance()
-            self._run_blocks += blocks
+            self._run.committed += blocks
             self._commit_attempt(blocks)
 
     def _end_run(self) -> None:
         if not (run := self._run):
             return
         self._advance()
-        if not (self._append_only or self._reasoning) and link_definitions(text := run.text):
-            self._remove(self._run_blocks)
+        # A link can be defined after its use, so such a text is parsed again.
+        if type(run) is _TextRun and not self._append_only and link_definitions(text := "".join(run.parsed)):
+            self._remove(run.committed)
             self._commit_attempt(parse_markdown(text, self._indent))
         else:
             self._commit_attempt(run.finish())

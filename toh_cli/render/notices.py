@@ -16,7 +16,7 @@ from toh_cli.core.events import AttemptResult, CheckResult
 from toh_cli.core.messages import USER_CALL_PREFIX, FileChange, Image, Note, ToolCall, Usage, UserMessage
 from toh_cli.core.text import one_line, plural
 from toh_cli.render.calls import SearchBlock, ToolCallBlock, last_lines
-from toh_cli.render.diff import Diff, change_counts
+from toh_cli.render.diff import Diff, total_counts
 from toh_cli.render.formatting import (
     call_subject,
     describe_call,
@@ -147,8 +147,7 @@ class TurnSummary(Block, frozen=True):
         parts: list[Spans] = [[Segment(stat, MUTED)] for stat in self._stats()]
         if changes := self.changes:
             what = one_line(changes[0].path, 200) if len(changes) == 1 else plural(len(changes), "file")
-            counts = change_counts(sum(c.added for c in changes), sum(c.removed for c in changes))
-            parts.insert(0, [Segment(f"{what} ", MUTED), *counts])
+            parts.insert(0, [Segment(f"{what} ", MUTED), *total_counts(changes)])
         if check := self.check:
             parts.insert(0, [Segment(format_verdict(check), GOOD if check.ok else BAD)])
         yield from dotted_rows(parts, width, [Segment("─ ", MUTED)])
@@ -156,7 +155,7 @@ class TurnSummary(Block, frozen=True):
             yield from wrap([Segment(format_changed_tests(check), WARNING)], width, MARGIN)
         for change in changes if expanded and len(changes) > 1 else ():
             path = Segment(f"{one_line(change.path, 500)} ", MUTED)
-            yield from wrap([path, *change_counts(change.added, change.removed)], width, MARGIN)
+            yield from wrap([path, *total_counts([change])], width, MARGIN)
 
     def _stats(self) -> Iterator[str]:
         usage = self.usage
@@ -210,7 +209,7 @@ class Thinking(Block, frozen=True):
             rows[:0] = block.rows(width) if expanded else block.draw(width, False)
             if len(rows) >= count:
                 break
-        return [fold_title("Thinking", width, expanded), *map(_dimmed, rows[-count:])]
+        return [_fold_title("Thinking", width, expanded), *map(_dimmed, rows[-count:])]
 
 
 class Thought(Block, frozen=True):
@@ -222,7 +221,7 @@ class Thought(Block, frozen=True):
 
     def draw(self, width: int, expanded: bool) -> Iterable[Row]:
         took = f" for {format_seconds(max(1, round(self.seconds)))}" if self.seconds else ""
-        yield fold_title(f"Thought{took}", width, expanded)
+        yield _fold_title(f"Thought{took}", width, expanded)
         for block in parse_markdown(self.content, INDENT) if expanded else ():
             yield from map(_dimmed, block.rows(width))
 
@@ -238,12 +237,12 @@ class SummaryBlock(Block, frozen=True):
 
     def draw(self, width: int, expanded: bool) -> Iterable[Row]:
         hint = "" if expanded else " · Ctrl+O shows the summary"
-        yield fold_title(self.title + hint, width, expanded, MUTED)
+        yield _fold_title(self.title + hint, width, expanded, MUTED)
         for block in parse_markdown(self.content, INDENT) if expanded else ():
             yield from block.rows(width)
 
 
-def fold_title(text: str, width: int, expanded: bool, style: Style = THOUGHT) -> Row:
+def _fold_title(text: str, width: int, expanded: bool, style: Style = THOUGHT) -> Row:
     mark = Segment("▾ " if expanded else "▸ ", MUTED)
     return Row(clipped([Segment(text, style)], width - len(INDENT)), [mark])
 
@@ -318,7 +317,7 @@ class Fold(Block, frozen=True):
 
     def draw(self, width: int, expanded: bool) -> Iterable[Row]:
         text = " · ".join(self._facts())
-        return [fold_title(text[0].upper() + text[1:], width, expanded)]
+        return [_fold_title(text[0].upper() + text[1:], width, expanded)]
 
     def _facts(self) -> Iterator[str]:
         if times := [each.seconds for each in self.members if isinstance(each, Thought)]:
