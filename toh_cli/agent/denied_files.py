@@ -51,8 +51,7 @@ class DeniedFiles:
     def __init__(self, permissions: Permissions, workspace: Workspace) -> None:
         self._permissions = permissions
         self._workspace = workspace
-        self._has_rules = any(rule.effect == "deny" for rule in permissions.rules())
-        self._trees = [workspace.tree(top) for top in permissions.policy.tops] if self._has_rules else []
+        self._trees = [workspace.tree(top) for top in permissions.policy.tops]
         self._stamps = self._scan()
         files = [path for path in self._stamps if not _is_bytecode(path)]
         self._digests = dict.fromkeys(files) | {path: _digest(path) for path in files[:_MAX_HASHED_FILES]}
@@ -63,7 +62,7 @@ class DeniedFiles:
 
     def are_touched(self) -> bool:
         """Since the last look, as far as the watches tell. It costs no scan."""
-        return bool(self._has_rules and self._denied_among(self._take_seen()))
+        return bool(self._denied_among(self._take_seen()))
 
     def before_check(self) -> list[str]:
         """The paths whose content differs by now."""
@@ -139,7 +138,7 @@ class DeniedFiles:
             return listed if candidates is None else candidates
 
         policy, places = self._permissions.policy, set[Path]()
-        for kind in ("edit", "read") if self._has_rules else ():
+        for kind in ("edit", "read"):
             for place in self._permissions.denied_paths(kind, paths):
                 places.update(top for top in policy.tops if is_within(top, place))
                 is_users = any(is_within(place, each) for each in originals.values())  # Seen from a copy.

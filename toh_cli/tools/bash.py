@@ -29,7 +29,7 @@ from toh_cli.tools.process import GRACE, Launch, OnOutput, Process
 from toh_cli.tools.tool import Tool, ToolContext, ToolKind
 
 if TYPE_CHECKING:
-    from toh_cli.tools.sandbox.confinement import Confined
+    from toh_cli.tools.sandbox.layout import Snapshot
 
 _DEFAULT_TIMEOUT = 120
 MAX_TIMEOUT = 3600
@@ -194,7 +194,7 @@ class _Run:
         if arguments.workdir and (folder := context.resolve(arguments.workdir)) != context.cwd:
             cd = f"cd {shlex.quote(os.path.join('.', context.workspace.label(folder)))}"
             self._command, self._script = f"{cd} && {arguments.command}", f"{cd} || exit; {arguments.command}"
-        self._confined: Confined | None = None  # Set if it can write, and is in the sandbox.
+        self._before: Snapshot | None = None  # Set if it can write, and is in the sandbox.
         self.notes: list[str] = []  # For the model.
 
     async def start(self, on_output: OnOutput) -> Process:
@@ -221,11 +221,11 @@ class _Run:
 
     async def finish(self, *, background: bool = False) -> list[str]:
         """Call this when the call returns. It says what the sandbox had to take back."""
-        if not self._confined:
+        if not self._before:
             return []
         sandbox = self._context.workspace.sandbox(self._context.permissions)
         self.notes += sandbox.notes_on_jobs() if background else ()
-        return await asyncio.to_thread(sandbox.finish, self._confined.before)
+        return await asyncio.to_thread(sandbox.finish, self._before)
 
     async def _prepare(self, launch: Launch) -> bool:
         """Confine the command or get permission for it. True if it runs because it only reads."""
@@ -241,7 +241,7 @@ class _Run:
         elif mode != "full" and permissions.only_reads(command, sandboxed=True):
             await self._confine(launch, is_writable=False)
         if launch.sandboxed:
-            return not self._confined
+            return not self._before
         await self._context.require_permission("command", command, why)
         temp = permissions.policy.temp
         launch.environment["TMPDIR"] = temp.variable(is_private=mode == "auto")
@@ -260,7 +260,7 @@ class _Run:
         try:
             if is_writable and context.permissions.can_ask:
                 await sandbox.ask_about_secret_files(self._ask_about)
-            confined = await asyncio.to_thread(
+            before, explainer = await asyncio.to_thread(
                 sandbox.confine, launch, command, is_writable=is_writable, background=background
             )
         except NoSandbox as reason:
@@ -269,7 +269,7 @@ class _Run:
                 context.emit(Notice(f"There is no sandbox, so commands need approval: {reason}."))
             return f"there is no sandbox: {reason}"
         if is_writable:
-            self._confined, explainer, told = confined, confined.explainer, context.workspace.told_withheld
+            self._before, told = before, context.workspace.told_withheld
             explainer.can_leave = partial(
                 context.permissions.could_leave_sandbox, context.request("command", command)
             )

@@ -69,11 +69,6 @@ class ScannedCommand(SimpleCommand):
         return self.words[0].text.rpartition("/")[2] if self.words else ""
 
 
-@lru_cache(maxsize=256)  # With flags, `re`'s own cache takes longer than the match.
-def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(pattern, re.DOTALL)
-
-
 @lru_cache(maxsize=1)  # One call is checked several times.
 def scan_commands(script: str) -> list[ScannedCommand]:
     """With those in substitutions, and behind `timeout`, `sh -c` and the like. Can raise RecursionError."""
@@ -110,7 +105,7 @@ class _Scanner:
         self._finish(command, "")
 
     def _take(self, pattern: str) -> str:
-        if not (match := _compiled(pattern).match(self._text, self._position)):
+        if not (match := re.compile(f"(?s){pattern}").match(self._text, self._position)):
             return ""
         self._position = match.end()
         return match[0]

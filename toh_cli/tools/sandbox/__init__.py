@@ -1,12 +1,13 @@
 """The OS sandbox, in which commands run without asking: any in `auto`, elsewhere those that only read."""
 
+from __future__ import annotations
+
 import errno
 import os
 import socket
 import struct
 import subprocess
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -71,20 +72,7 @@ _RULES = {
 _DARWIN_USER_TEMP_DIR = 65537  # A name for confstr(3).
 
 
-class Backend(ABC):
-    name: str
-    remedy: str  # What to do when it is installed and does not start.
-    shares_network = True  # Whether a command can reach the server of a job.
-
-    @abstractmethod
-    def confine(self, launch: Launch, layout: Layout, *, background: bool) -> None:
-        """Change `launch` so that it runs inside the sandbox."""
-
-    def close(self) -> None:  # noqa: B027 - Most have nothing to end.
-        pass
-
-
-def working_backend(root: Path) -> Backend:
+def working_backend(root: Path) -> Bubblewrap | Seatbelt:
     """This system's sandbox, which has just run a command. Raises `NoSandbox`."""
     backend = Seatbelt() if sys.platform == "darwin" else Bubblewrap(root)
     launch = Launch(["/bin/sh", "-c", ":"], Path("/"), {})
@@ -152,9 +140,12 @@ def _step(code: int, value: int, skip_if_true: int = 0, skip_if_false: int = 0) 
     return struct.pack("=HBBI", code, skip_if_true, skip_if_false, value)
 
 
-class Bubblewrap(Backend):
+class Bubblewrap:
+    """The sandbox on Linux."""
+
     name = "bubblewrap"
-    remedy = "allow unprivileged user namespaces, which a container can forbid"
+    remedy = "allow unprivileged user namespaces, which a container can forbid"  # If it does not start.
+    shares_network = True  # Whether a command can reach the server of a job.
 
     def __init__(self, root: Path) -> None:
         if not (program := find_program("bwrap", root)):
@@ -264,9 +255,12 @@ def _unreadable(layout: Layout, *, is_folder: bool) -> Path:
     return path
 
 
-class Seatbelt(Backend):
+class Seatbelt:
+    """The sandbox on macOS."""
+
     name = "Seatbelt"
     remedy = "run toh outside any other sandbox"
+    shares_network = True
 
     def confine(self, launch: Launch, layout: Layout, *, background: bool) -> None:
         parameters: list[str] = []
@@ -292,6 +286,9 @@ class Seatbelt(Backend):
                 rules.append(f"(deny file-write-unlink (literal {name}))")
         launch.arguments[:0] = ["/usr/bin/sandbox-exec", "-p", _PROFILE + "\n".join(rules), *parameters, "--"]
         launch.environment |= {"TMPDIR": str(layout.temp), "XDG_CACHE_HOME": str(layout.temp / ".cache")}
+
+    def close(self) -> None:
+        pass
 
 
 def _system_temp_folders() -> list[Path]:

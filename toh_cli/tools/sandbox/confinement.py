@@ -9,15 +9,14 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from functools import cached_property
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
-from msgspec import Struct
 
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
+from toh_cli.core.file_tree import FileTree
 from toh_cli.core.git import git_folders, tracked_files
 from toh_cli.core.paths import holds_home, is_within, real_path
 from toh_cli.core.project import Project
@@ -26,49 +25,23 @@ from toh_cli.core.storage import PRIVATE, Versioned, read_document, write_atomic
 from toh_cli.tools.permissions import Permissions
 from toh_cli.tools.permissions.paths import AGENT_NAMES, GuardedFiles, PathPolicy
 from toh_cli.tools.permissions.readers import mentions_git
-from toh_cli.tools.permissions.rules import RuleInfo
 from toh_cli.tools.process import Launch
-from toh_cli.tools.sandbox import Backend, working_backend
+from toh_cli.tools.sandbox import Bubblewrap, Seatbelt, working_backend
 from toh_cli.tools.sandbox.layout import (
+    Identity,
     NoSandbox,
-    link_targets,
+    Snapshot,
+    file_identity,
     places_outside,
     plan_layout,
-    secret_files_in,
 )
 from toh_cli.tools.sandbox.notes import Explainer
 from toh_cli.tools.visibility import INSTALLED_IN_CACHE, user_cache
 
-_MAX_OUTSIDE_FOLDERS = 2000  # Of those that skills and rules show. Each command waits for their search.
 _OWN_NETWORK_NOTE = "[In this sandbox other commands cannot reach a job's ports. Start both in one command.]"
 
 _VERSION = 1
 _MAX_MADE = 1000
-
-
-class Identity(NamedTuple):
-    """Of one version of a file. A move keeps it."""
-
-    inode: int = 0
-    written: int = 0
-    size: int = 0
-
-
-class _Snapshot(Struct, frozen=True):
-    """What the sandbox guards, at one moment."""
-
-    secret_files: dict[Path, Identity]
-    protected: dict[Path, int]  # Each `.git`, `.toh` and the like, with its inode.
-    denied_edits: set[Path]
-    denied_reads: set[Path]
-    links: dict[Path, str]  # Those of the agents' files that are links.
-
-
-class Confined(Struct, frozen=True):
-    """One command in the sandbox."""
-
-    explainer: Explainer
-    before: _Snapshot
 
 
 class Sandbox:
@@ -80,12 +53,12 @@ class Sandbox:
         self._policy = permissions.policy
         self._guarded_files = guarded_files
         self._secrets = SecretAccess(self._policy)
-        self._backend: Backend | None = None
+        self._backend: Bubblewrap | Seatbelt | None = None
         self._lock = threading.Lock()
         self._asking = asyncio.Lock()
         self._new_repositories: set[int] = set()  # The inodes of the `.git` entries that commands made.
-        self._denied: dict[str, set[Path]] = {}
-        self._denied_state: tuple[list[RuleInfo], dict[Path, int]] = ([], {})  # The rules, and tree marks.
+        self._denied: list[set[Path]] = []
+        self._marks: dict[object, dict[FileTree, int]] = {}  # Of the last search for those, by its rules.
 
     async def ask_about_secret_files(self, ask: Callable[[list[Path]], Awaitable[None]]) -> None:
         """Have `ask` put the withheld files to the user, once for each project. Raises `NoSandbox`."""
@@ -110,46 +83,32 @@ class Sandbox:
             if self._try_snapshot():
                 places_outside(self._policy.fresh_visibility())
 
-    def confine(self, launch: Launch, command: str, *, is_writable: bool, background: bool) -> Confined:
+    def confine(
+        self, launch: Launch, command: str, *, is_writable: bool, background: bool
+    ) -> tuple[Snapshot, Explainer]:
         """Change `launch` so that it runs in the sandbox, or raise `NoSandbox`. This blocks."""
+        permissions, environment = self._permissions, launch.environment
         with self._lock:
-            before = self._snapshot()
-            withheld = self._withheld(before, only_reading="" if is_writable else command)
-            allowed = [*self._policy.readable, *self._permissions.named_places()]
-            withheld += self._withheld_outside(allowed)
-            protected = list(filter(os.path.exists, dict.fromkeys(self._policy.protected_places())))
+            now = self._snapshot()
+            allowed = [*permissions.named_places(), *filter(permissions.allows_secret_file, now.secret_files)]
+            withheld = self._withheld(now, only_reading="" if is_writable else command)
             layout = plan_layout(
-                self._policy,
-                is_writable=is_writable,
-                allowed=[*allowed, *filter(self._permissions.allows_secret_file, before.secret_files)],
-                read_only=filterfalse(self._is_new_repository, (*before.protected, *protected)),
-                pinned=protected,
-                withheld=withheld,
-                denied_edits=before.denied_edits,
-                denied_reads=before.denied_reads,
+                self._policy, now, allowed, withheld, self._new_repositories, is_writable=is_writable
             )
-            for file in before.secret_files:
-                layout.links |= link_targets(self._policy.secret_links(file))
-            credentials = (
-                name for name, value in launch.environment.items() if is_credential_variable(name, value)
-            )
-            variables = sorted(filterfalse(self._permissions.allows_variable, credentials))
-            for name in variables:
-                del launch.environment[name]
             if is_writable:
                 _link_installed_caches(layout.temp)
             assert self._backend
             self._backend.confine(launch, layout, background=background)
+        credentials = (name for name, value in environment.items() if is_credential_variable(name, value))
+        variables = sorted(filterfalse(permissions.allows_variable, credentials))
+        for name in variables:
+            del environment[name]
+        files = list(filterfalse(permissions.denies_reading, layout.withheld))
         explainer = Explainer(
-            command=command,
-            layout=layout,
-            policy=self._policy,
-            files=list(filterfalse(self._permissions.denies_reading, withheld)),
-            variables=variables,
-            denied=sorted(before.denied_edits | before.denied_reads),
+            command, layout, self._policy, files, variables, sorted(now.denied_edits | now.denied_reads)
         )
         launch.sandboxed, launch.explain = True, explainer.notes
-        return Confined(explainer, before)
+        return now, explainer
 
     @asynccontextmanager
     async def watching(self, notes: list[str]) -> AsyncIterator[None]:
@@ -158,7 +117,7 @@ class Sandbox:
         yield
         notes += await asyncio.to_thread(self.finish, before) if before else ()
 
-    def finish(self, before: _Snapshot) -> list[str]:
+    def finish(self, before: Snapshot) -> list[str]:
         """Take in what a command has made, and say what had to be taken back. This blocks.
 
         What a job makes between two calls cannot be told from the user's own work.
@@ -180,12 +139,12 @@ class Sandbox:
         if self._backend:
             self._backend.close()
 
-    def _try_snapshot(self) -> _Snapshot | None:
+    def _try_snapshot(self) -> Snapshot | None:
         with self._lock, suppress(NoSandbox):
             return self._snapshot()
         return None
 
-    def _snapshot(self) -> _Snapshot:
+    def _snapshot(self) -> Snapshot:
         policy = self._policy
         if not self._backend and holds_home(policy.root):
             raise NoSandbox("the workspace holds your home folder; start toh in a project's folder")
@@ -193,55 +152,43 @@ class Sandbox:
         guarded = [self._guarded_files(top) for top in policy.tops]
         files = {file: file_identity(file) for each in guarded for file in each.secret_files(policy)}
         if not all(each.tree.is_complete for each in guarded):
-            raise NoSandbox(
-                "the workspace is too large to search for secret files; start toh in a part of it"
-            )
+            raise NoSandbox("the workspace is too large to search for secrets; start toh in a part of it")
         protected = {path: file_identity(path).inode for each in guarded for path in each.protected()}
-        self._update_denied(guarded)
+        edits, reads = self._denied_paths([each.tree for each in guarded])
         links = {path: os.readlink(path) for path in self._agent_files() if os.path.islink(path)}
-        return _Snapshot(files, protected, self._denied["edit"], self._denied["read"], links)
+        return Snapshot(files, protected, edits, reads, links)
 
     def _agent_files(self) -> list[Path]:
         return [root / name for root in self._policy.roots for name in AGENT_NAMES]
 
-    def _update_denied(self, guarded: list[GuardedFiles]) -> None:
-        """Patterns are matched against every path once, and after that against those that changed."""
-        rules = [rule for rule in self._permissions.rules() if rule.effect == "deny"]
-        marks = self._denied_state[1] if rules == self._denied_state[0] else {}
-        new_marks = {each.tree.root: each.tree.mark() for each in guarded} if rules else {}
+    def _denied_paths(self, trees: list[FileTree]) -> list[set[Path]]:
+        """For edits and reads. Patterns are matched against every path once, and then against the changes."""
+        rules = tuple(rule for rule in self._permissions.rules() if rule.effect == "deny")
+        marks, new_marks = self._marks.get(rules, {}), {tree: tree.mark() for tree in trees if rules}
 
         def candidates() -> Iterator[str | Path]:
-            yield from (path for known in self._denied.values() for path in known)
-            for tree in (each.tree for each in guarded):
-                changed = tree.changed_since(marks[tree.root]) if tree.root in marks else tree.paths()
+            yield from chain(*self._denied)
+            for tree in trees:
+                changed = tree.changed_since(marks[tree]) if tree in marks else tree.paths()
                 yield from (f"{tree.root}/{path}" for path in changed)
 
-        self._denied = {
-            kind: set(filter(os.path.lexists, self._permissions.denied_paths(kind, candidates)))
-            for kind in ("edit", "read")
-        }
-        self._denied_state = (rules, new_marks)
+        denied = (self._permissions.denied_paths(kind, candidates) for kind in ("edit", "read"))
+        self._denied = [set(filter(os.path.lexists, each)) for each in denied]
+        self._marks = {rules: new_marks}
+        return self._denied
 
-    def _withheld(self, snapshot: _Snapshot, only_reading: str = "") -> list[Path]:
+    def _withheld(self, snapshot: Snapshot, only_reading: str = "") -> list[Path]:
         """A command that only reads has no use for a secret file, but git would take one for changed."""
         files = snapshot.secret_files
         withheld = {file for file in files if not self._permissions.allows_secret_file(file)}
         if not only_reading:
             withheld -= self._secrets.made(files)
         if not only_reading or mentions_git(only_reading):
-            new = list(filter(self._is_new_repository, snapshot.protected))
+            new = [path for path, inode in snapshot.protected.items() if inode in self._new_repositories]
             withheld -= self._secrets.tracked(sorted(withheld), new)
         return sorted(withheld)
 
-    def _withheld_outside(self, allowed: list[Path]) -> list[Path]:
-        """A folder that is shown can hold secret files too, as a skill can have its `.env`."""
-        found = secret_files_in(filterfalse(self._policy.is_in_project, allowed), _MAX_OUTSIDE_FOLDERS)
-        return [file for file in found if not (file in allowed or self._policy.is_in_project(file))]
-
-    def _is_new_repository(self, path: Path) -> bool:
-        return file_identity(path).inode in self._new_repositories
-
-    def _take_back(self, before: _Snapshot, after: _Snapshot) -> Iterator[str]:
+    def _take_back(self, before: Snapshot, after: Snapshot) -> Iterator[str]:
         """No mount can protect a link, or a path that does not exist yet."""
         kept = (link for link, _ in before.links.items() & after.links.items())
         existed = {*before.protected, *before.denied_edits, *kept}
@@ -283,14 +230,6 @@ class _Record(Versioned):
     was_asked: bool = False
     # The user may put real values in a file that a command made, and it is then no longer the command's.
     made: list[Identity] = msgspec.field(default_factory=list)
-
-
-def file_identity(path: Path) -> Identity:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return Identity()
-    return Identity(status.st_ino, status.st_mtime_ns, status.st_size)
 
 
 class SecretAccess:

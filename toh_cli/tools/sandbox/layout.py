@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -27,6 +27,7 @@ from toh_cli.tools.visibility import Visibility
 # What is hidden is not there at all. What is blocked is there, and opening it fails.
 Access = Literal["write", "read", "hidden", "blocked"]
 
+_MAX_OUTSIDE_FOLDERS = 2000  # Of those that skills and rules show. Each command waits for their search.
 _MAX_PLACES = 2000  # Bubblewrap takes 9,000 arguments.
 
 
@@ -34,11 +35,38 @@ class NoSandbox(Exception):
     """Commands cannot be confined here. The message says why, and what would help."""
 
 
+class Identity(NamedTuple):
+    """Of one version of a file. A move keeps it."""
+
+    inode: int = 0
+    written: int = 0
+    size: int = 0
+
+
+def file_identity(path: Path) -> Identity:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return Identity()
+    return Identity(status.st_ino, status.st_mtime_ns, status.st_size)
+
+
+class Snapshot(Struct, frozen=True):
+    """What the sandbox guards, at one moment."""
+
+    secret_files: dict[Path, Identity]
+    protected: dict[Path, int]  # Each `.git`, `.toh` and the like, with its inode.
+    denied_edits: set[Path]
+    denied_reads: set[Path]
+    links: dict[Path, str]  # Those of the agents' files that are links.
+
+
 class Layout(Struct):
     temp: Path  # Its parent is toh's own, and out of a command's reach.
     is_writable: bool
     places: dict[Path, Access] = {}  # Real paths that exist. A deeper one overrides those around it.
     links: dict[Path, str] = {}  # The links on the way to those, with their targets.
+    withheld: list[Path] = []  # The secret files among those that are blocked.
 
     def access(self, path: Path) -> Access:
         return next(filter(None, map(self.places.get, _with_parents(path))), "hidden")
@@ -80,33 +108,41 @@ def _with_parents(path: Path) -> tuple[Path, ...]:
 
 def plan_layout(
     policy: PathPolicy,
+    now: Snapshot,
+    allowed: Sequence[Path],
+    withheld: Sequence[Path],
+    new_repositories: Collection[int],
     *,
     is_writable: bool,
-    allowed: Sequence[Path],
-    read_only: Iterable[Path],
-    pinned: Iterable[Path],
-    withheld: Iterable[Path],
-    denied_edits: Collection[Path],
-    denied_reads: Collection[Path],
 ) -> Layout:
-    """`allowed` are the user's skills, saved output, and what rules let commands read."""
+    """`allowed` is what rules let commands read. Each step overrides those before it."""
     _check_workspace(policy)
+    allowed = (*policy.readable, *allowed)
     places, links, foreign_secrets = places_outside(policy.visibility)
-    layout = Layout(policy.temp.path, is_writable, dict(places), dict(links))
+    links = links | _link_targets(link for file in now.secret_files for link in policy.secret_links(file))
+    layout = Layout(policy.temp.path, is_writable, dict(places), links)
     layout.show((*policy.tops, *allowed, *_git_folders(policy)))
     shared = filter(_is_plain, (TMP / name for name in tuple(policy.temp.shared)))
     layout.places |= dict.fromkeys((*policy.roots, *shared), "write" if is_writable else "read")
-    layout.keep_from_change(read_only)
-    private = []
+    guarded = list(filter(os.path.exists, dict.fromkeys(policy.protected_places())))
+    layout.keep_from_change(
+        path for path in (*now.protected, *guarded) if file_identity(path).inode not in new_repositories
+    )
     for path in (*policy.private, *foreign_secrets):
         if layout.access(path) != "hidden" and os.path.exists(path):
             layout.places[path] = "hidden" if path.is_dir() else "blocked"
-            private.append(path)
+            guarded.append(path)
     layout.show(allowed)
-    layout.places |= dict.fromkeys(withheld, "blocked")
-    layout.keep_from_change(denied_edits)
-    layout.block((*denied_reads, *_outside_sockets(policy)))
-    layout.pin(filter(policy.is_in_workspace, (*pinned, *private, *denied_edits, *denied_reads)))
+    # A folder that is shown can hold secret files too, as a skill can have its `.env`.
+    outside = _secret_files_in(filterfalse(policy.is_in_project, allowed), _MAX_OUTSIDE_FOLDERS)
+    layout.withheld = [
+        *withheld,
+        *(file for file in outside if not (file in allowed or policy.is_in_project(file))),
+    ]
+    layout.places |= dict.fromkeys(layout.withheld, "blocked")
+    layout.keep_from_change(now.denied_edits)
+    layout.block((*now.denied_reads, *_outside_sockets(policy)))
+    layout.pin(filter(policy.is_in_workspace, (*guarded, *now.denied_edits, *now.denied_reads)))
     # Around a place in /tmp a command must not write to the temp folder, and think it the real thing.
     for name in set(map(name_in_tmp, (*layout.places, *layout.links))) - {""} if IS_MOUNTED else ():
         policy.temp.mounted.add(name)
@@ -133,16 +169,16 @@ def places_outside(visibility: Visibility) -> tuple[dict[Path, Access], dict[Pat
     """The places and links outside the repository, and the files to close in those."""
     places: dict[Path, Access] = dict.fromkeys(visibility.places, "read")
     places |= dict.fromkeys(filter(os.path.isdir, visibility.homes), "hidden")
-    links = link_targets((*visibility.named, Path.home()))
-    return places, links, [*visibility.profiles, *secret_files_in(visibility.pointed_at)]
+    links = _link_targets((*visibility.named, Path.home()))
+    return places, links, [*visibility.profiles, *_secret_files_in(visibility.pointed_at)]
 
 
-def link_targets(reached: Iterable[Path]) -> dict[Path, str]:
+def _link_targets(reached: Iterable[Path]) -> dict[Path, str]:
     """The links on the way to these paths."""
     return {link: os.readlink(link) for path in reached for link in links_to(path)}
 
 
-def secret_files_in(folders: Iterable[Path], subfolders: int = 0) -> list[Path]:
+def _secret_files_in(folders: Iterable[Path], subfolders: int = 0) -> list[Path]:
     """For what is shown outside the project. So many `subfolders` are searched too, the nearest first.
 
     A certificate is left, since it is as likely to be what a folder is shown for.

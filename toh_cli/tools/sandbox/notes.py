@@ -48,7 +48,7 @@ _MAX_LINES = 20
 _MAX_WORDS = 200
 
 
-class Explainer(Struct, kw_only=True):
+class Explainer(Struct):
     """Gives each note on one command once, since a job's output comes in pieces."""
 
     command: str
