@@ -299,6 +299,15 @@ def test_what_is_not_covered_is_named_and_its_turn_counts(turns, change, notice)
     assert turns.undo() == (undo.Effect("a", "delete"),)
 
 
+def test_a_commit_is_named_and_is_no_loss(turns):
+    sh("git init -q")
+    turns.run("touch a; git add a")
+    turns.run(COMMIT)
+    turns.run(f"touch b; {ADD}")
+    assert turns.notices == ["Undo does not cover .git (commits and branches)."] * 2
+    assert (turns.undo(), turns.undo()) == ((undo.Effect("b", "delete"),), ())
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
 def test_a_change_deep_among_packages_is_named_though_the_command_does_not_name_it(turns):
     sh("mkdir -p node_modules/a/{lib,__pycache__} node_modules/.vite; echo 1 > node_modules/a/lib/f")

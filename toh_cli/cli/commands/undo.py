@@ -20,7 +20,6 @@ from toh_cli.sessions.checkpoints.undo import (
     OnConflict,
     UndoPlan,
     apply,
-    conflict_error,
     plan_redo,
     plan_restore,
     plan_undo,
@@ -35,6 +34,7 @@ ExceptOption = Annotated[
 ]
 
 _MAX_LINES = 40
+_MAX_CHOICES = 2000  # For each call, when the user is to choose among them.
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 app = typer.Typer(add_completion=False)
@@ -129,14 +129,14 @@ def _confirm_and_apply(
 ) -> None:
     mask_known_keys()
     is_forced, skip = on_conflict == "overwrite", _paths_under(plan, leave or [])
-    choices = _show(plan, skip, is_forced)
-    if on_conflict == "refuse" and (conflicts := [each for each in plan.conflicts if each.path not in skip]):
-        raise conflict_error(conflicts)
+    will_ask = not yes and sys.stdin.isatty()
+    choices = _show(plan, skip, is_forced, _MAX_CHOICES if will_ask else _MAX_LINES)
+    plan.require_no_conflict(on_conflict, skip)
     question = f"{plan.action.capitalize()} it{' by force' if is_forced else ''}?"
-    if yes or len(choices) < 2 or not sys.stdin.isatty():
-        confirm(question, yes)
-    else:
+    if will_ask and len(choices) > 1:
         skip |= _ask_what_to_leave(question, choices)
+    else:
+        confirm(question, yes)
     outcome = apply(plan, on_conflict, skip)
 
     def left(files: Sequence[Conflict]) -> list[str]:
@@ -155,7 +155,7 @@ def _confirm_and_apply(
         way_back = f" `toh {back}` reverses this." if outcome.effects else ""
         print(f"Changed {plural(len(outcome.effects), 'file')}{remark}.{way_back}")
         if kept and not is_forced and plan.action == "undo":
-            print(f"Kept {plural(len(kept), 'file')} in doubt. `toh undo --force` takes those back too.")
+            print(f"Kept {plural(len(kept), 'file')} in doubt. `toh undo --force` takes back the rest.")
     if has_failed:
         raise typer.Exit(2)
 
@@ -171,7 +171,7 @@ def _paths_under(plan: UndoPlan, given: list[str]) -> set[str]:
     return found
 
 
-def _show(plan: UndoPlan, skip: set[str], is_forced: bool) -> list[str]:
+def _show(plan: UndoPlan, skip: set[str], is_forced: bool, limit: int) -> list[str]:
     """Returns the paths that it would change, in the order of their numbers."""
     prompt = plan.header.prompt
     subject = prompt if plan.action == "restore" else f'the turn "{prompt}"' if prompt else "a turn"
@@ -187,19 +187,16 @@ def _show(plan: UndoPlan, skip: set[str], is_forced: bool) -> list[str]:
     for label, effects in plan.calls.items():
         if label:
             say(f"  {label}")
-        _say_truncated([row(effect.action, effect.path, is_changed=True) for effect in effects])
+        _say_truncated([row(effect.action, effect.path, is_changed=True) for effect in effects], limit)
     if plan.kept or plan.conflicts or plan.uncovered:
         say("  In conflict, in doubt or not covered")
     for word, files in (("conflict", plan.conflicts), ("keep", plan.kept), ("leave", plan.uncovered)):
-        forced = [is_forced and each.forceable for each in files]
-        pairs = zip(files, forced, strict=True)
-        _say_truncated(
-            [row("force" if on else word, each.path, each.why, is_changed=on) for each, on in pairs]
-        )
+        pairs = ((each, is_forced and each.forceable) for each in files)
+        _say_truncated([row("force" if on else word, e.path, e.why, is_changed=on) for e, on in pairs], limit)
     for conflict in plan.conflicts:
         if conflict.diff and conflict.path not in skip:
             say(f"\nOverwriting {conflict.path} would do this:")
-            _say_truncated(conflict.diff.splitlines())
+            _say_truncated(conflict.diff.splitlines(), _MAX_LINES)
     return choices
 
 
@@ -218,8 +215,8 @@ def _ask_what_to_leave(question: str, choices: list[str]) -> set[str]:
         say(f"Answer y, n, or numbers from 1 to {len(choices)}, such as 1 or 1-2.")
 
 
-def _say_truncated(lines: Sequence[str]) -> None:
-    for line in lines[:_MAX_LINES]:
+def _say_truncated(lines: Sequence[str], limit: int) -> None:
+    for line in lines[:limit]:
         say(line)
-    if len(lines) > _MAX_LINES:
-        say(f"  … and {len(lines) - _MAX_LINES:,} more")
+    if len(lines) > limit:
+        say(f"  … and {len(lines) - limit:,} more")

@@ -1,8 +1,5 @@
 """Converts the checkpoints of version 1, which were two snapshots of each turn in a private git store."""
 
-from __future__ import annotations
-
-import io
 import os
 import shutil
 import stat
@@ -12,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from toh_cli.core.errors import TohError
 from toh_cli.core.git import git_environment
@@ -29,10 +27,11 @@ from toh_cli.sessions.checkpoints import (
     is_locked,
     store_of,
 )
+from toh_cli.sessions.checkpoints.git import Blobs
 from toh_cli.sessions.checkpoints.recorder import KILLED
 
-_BATCH_SIZE = 64
 _OldVersion = tuple[int, str] | None  # The mode, and git's id for the content. A folder has none.
+_OldChange = tuple[bytes, _OldVersion, _OldVersion]
 
 
 class _Snapshot(Struct):
@@ -46,7 +45,7 @@ class _Turn(Struct):
     time: int
     trees: list[str]  # Before the turn and, once it has ended, after.
     opening: _Snapshot | None = None  # Only if it never ended.
-    changes: list[tuple[bytes, _OldVersion, _OldVersion]] = []  # Of the undo, if it is undone.
+    changes: list[_OldChange] = []  # Of the undo, if it is undone.
     uncovered: list[bytes] = []
     doubts: dict[bytes, str] = {}
     undone_at: int = 0
@@ -67,7 +66,9 @@ def migrate(root: Path) -> None:
         try:
             turns = [msgspec.msgpack.decode(file.read_bytes(), type=_Turn) for file in files]
             for turn, following in zip(turns, [*turns[1:], None], strict=False):
-                _Converter(root, old, turn).convert(following)
+                if turn.opening:
+                    _complete(root, turn, turn.opening.modes, following)
+                _convert(root, turn)
         except (msgspec.DecodeError, OSError, ValueError) as error:
             message = f"The checkpoints of an older toh cannot be read: {error}."
             raise TohError("STORAGE", message, f"They need git. If you have it, delete {old}.") from error
@@ -80,74 +81,63 @@ def migrate(root: Path) -> None:
         os.close(descriptor)
 
 
-class _Converter:
-    def __init__(self, root: Path, old: Path, turn: _Turn) -> None:
-        self._root, self._old, self._turn = root, old, turn
-
-    def convert(self, following: _Turn | None) -> None:
-        turn = self._turn
-        if turn.opening:
-            turn.changes = self._changes_until(following.trees[0] if following else self._snapshot())
-            turn.doubts = {path: KILLED for path, _, _ in turn.changes}
-        header = Header("turn", turn.session_id, turn.turn, turn.prompt)
-        done = [(path, new, old) if turn.undone_at else (path, old, new) for path, old, new in turn.changes]
-        if done or turn.uncovered:
-            id = self._write(header, turn.time, done)
-            if turn.undone_at:
-                self._write(
-                    msgspec.structs.replace(header, action="undo", targets=(id,)),
-                    turn.undone_at,
-                    turn.changes,
-                )
-
-    def _write(self, header: Header, time: int, changes: list[tuple[bytes, _OldVersion, _OldVersion]]) -> str:
-        store, id, digests = store_of(self._root), digest_of(b"%d" % time).hex()[:8], {"": b""}
-        delete_checkpoint(store / f"{time}-{id}.log")
-        blobs = sorted({version[1] for _, *pair in changes for version in pair if version} - {""})
-        with closing(CheckpointWriter(store, f"{time}-{id}", header)) as writer:
-            for start in range(0, len(blobs), _BATCH_SIZE):
-                batch = blobs[start : start + _BATCH_SIZE]
-                stream = io.BytesIO(self._git("cat-file", "--batch", stdin="\n".join(batch).encode()))
-                for blob in batch:
-                    content = stream.read(int(stream.readline().rpartition(b" ")[2]) + 1)[:-1]
-                    digests[blob] = digest_of(content)
-                    writer.save(digests[blob], content)
-
-            def converted(version: _OldVersion) -> Version | None:
-                return Version.of(version[0], digests[version[1]], None) if version else None
-
-            doubts = self._turn.doubts
-            new = [Change(path, converted(a), converted(b), doubts.get(path, "")) for path, a, b in changes]
-            uncovered = [Uncovered(path, "not saved", "changed") for path in self._turn.uncovered]
-            writer.add(Call("", time, new, uncovered))
-            writer.add(Finished())
-            writer.sync()
-        return id
-
-    def _snapshot(self) -> str:
-        (self._old / "index.lock").unlink(missing_ok=True)
-        self._git("add", "--all", "--ignore-errors")
-        return self._git("write-tree").decode().strip()
-
-    def _changes_until(self, tree: str) -> list[tuple[bytes, _OldVersion, _OldVersion]]:
-        fields = self._git("diff-tree", "-r", "-z", "--no-renames", self._turn.trees[0], tree).split(b"\0")
-        modes, changes = self._turn.opening.modes if self._turn.opening else {}, []
-        for summary, path in zip(fields[::2], fields[1::2], strict=False):
-            old_mode, new_mode, old_blob, new_blob, _ = summary[1:].decode().split()
-            before, after = (
-                (modes.get(path, mode), blob) if stat.S_ISREG(mode) or stat.S_ISLNK(mode) else None
-                for mode, blob in ((int(old_mode, 8), old_blob), (int(new_mode, 8), new_blob))
-            )
-            changes.append((path, before, after))
-        return [change for change in changes if change[1] or change[2]]
-
-    def _git(self, *arguments: str, stdin: bytes = b"") -> bytes:
-        """Without the user's settings, as the old store was made."""
-        places = {"GIT_DIR": str(self._old), "GIT_WORK_TREE": str(self._root), "GIT_CONFIG_NOSYSTEM": "1"}
-        environment = git_environment(self._root, {}) | places
-        done = subprocess.run(
-            ["git", *arguments], cwd=self._root, env=environment, input=stdin, capture_output=True
+def _complete(root: Path, turn: _Turn, modes: dict[bytes, int], following: _Turn | None) -> None:
+    """A turn that never ended has changed whatever differs when the next began, or differs now."""
+    if not following:
+        (store_of(root, "v1") / "index.lock").unlink(missing_ok=True)
+        _git(root, "add", "--all", "--ignore-errors")
+    tree = following.trees[0] if following else _git(root, "write-tree").decode().strip()
+    fields = _git(root, "diff-tree", "-r", "-z", "--no-renames", turn.trees[0], tree).split(b"\0")
+    turn.changes, turn.doubts = [], {}
+    for summary, path in zip(fields[::2], fields[1::2], strict=False):
+        old_mode, new_mode, old_blob, new_blob, _ = summary[1:].decode().split()
+        before, after = (
+            (modes.get(path, mode), blob) if stat.S_ISREG(mode) or stat.S_ISLNK(mode) else None
+            for mode, blob in ((int(old_mode, 8), old_blob), (int(new_mode, 8), new_blob))
         )
-        if done.returncode:
-            raise OSError(f"git failed with status {done.returncode}")
-        return done.stdout
+        if before or after:
+            turn.changes.append((path, before, after))
+            turn.doubts[path] = KILLED
+
+
+def _convert(root: Path, turn: _Turn) -> None:
+    header = Header("turn", turn.session_id, turn.turn, turn.prompt)
+    done = [(path, new, old) if turn.undone_at else (path, old, new) for path, old, new in turn.changes]
+    if done or turn.uncovered:
+        id = _write(root, turn, header, turn.time, done)
+        if turn.undone_at:
+            _write(root, turn, replace(header, action="undo", targets=(id,)), turn.undone_at, turn.changes)
+
+
+def _write(root: Path, turn: _Turn, header: Header, time: int, changes: list[_OldChange]) -> str:
+    store, id = store_of(root), digest_of(b"%d" % time).hex()[:8]
+    delete_checkpoint(store / f"{time}-{id}.log")
+
+    def saved(version: _OldVersion) -> Version | None:
+        if not (version and version[1]):
+            return version and Version(version[0])
+        if (content := blobs.read(bytes.fromhex(version[1]))) is None:
+            raise OSError(f"git cannot read {version[1]}")
+        writer.save(digest := digest_of(content), content)
+        return Version.of(version[0], digest, None)
+
+    with (
+        closing(Blobs(store_of(root, "v1"), root)) as blobs,
+        closing(CheckpointWriter(store, f"{time}-{id}", header)) as writer,
+    ):
+        new = [Change(path, saved(a), saved(b), turn.doubts.get(path, "")) for path, a, b in changes]
+        writer.add(Call("", time, new, [Uncovered(path, "not saved", "changed") for path in turn.uncovered]))
+        writer.add(Finished())
+        writer.sync()
+    return id
+
+
+def _git(root: Path, *arguments: str) -> bytes:
+    """Without the user's settings, as the old store was made."""
+    places = {"GIT_DIR": str(store_of(root, "v1")), "GIT_WORK_TREE": str(root), "GIT_CONFIG_NOSYSTEM": "1"}
+    done = subprocess.run(
+        ["git", *arguments], cwd=root, env=git_environment(root, {}) | places, capture_output=True
+    )
+    if done.returncode:
+        raise OSError(f"git failed with status {done.returncode}")
+    return done.stdout

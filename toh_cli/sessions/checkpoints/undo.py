@@ -96,6 +96,13 @@ class UndoPlan:
             reversion.revert(steps, outright=self.action == "restore")
         return reversion
 
+    def require_no_conflict(self, on_conflict: OnConflict, skip: Collection[str]) -> None:
+        if on_conflict == "refuse" and (found := [each for each in self.conflicts if each.path not in skip]):
+            names = one_line(", ".join(each.path for each in found), 200)
+            force = ", or --force to overwrite them" if any(each.forceable for each in found) else ""
+            hint = suggest(f"Add {{}} to leave those files as they are and do the rest{force}.", "--keep")
+            raise TohError("USAGE", f"Nothing was changed, because of a conflict in {names}.", hint)
+
     def is_still(self, reversion: Reversion) -> bool:
         return (reversion.changes, reversion.obstacles) == (self._shown.changes, self._shown.obstacles)
 
@@ -207,8 +214,7 @@ def plan_restore(root: Path, id: str, paths: Sequence[str] = ()) -> UndoPlan:
 def apply(plan: UndoPlan, on_conflict: OnConflict = "refuse", skip: Collection[str] = ()) -> Outcome:
     """Carry out the plan but for the paths in `skip`, unless a file has changed since it was made."""
     skip = {path.rstrip("/") for path in skip}
-    if on_conflict == "refuse" and (conflicts := [each for each in plan.conflicts if each.path not in skip]):
-        raise conflict_error(conflicts)
+    plan.require_no_conflict(on_conflict, skip)
     if not plan.sources:
         return Outcome()
     store = store_of(plan.root)
@@ -232,13 +238,6 @@ def apply(plan: UndoPlan, on_conflict: OnConflict = "refuse", skip: Collection[s
             update_undo_notes(plan.root, session_id, add=_note(plan.header, files))
     failed = tuple(Conflict(shown(path), why) for path, why in sorted(failures.items()))
     return Outcome(tuple(_effects(reversion, done).values()), failed, name.partition("-")[2])
-
-
-def conflict_error(conflicts: Sequence[Conflict]) -> TohError:
-    names = one_line(", ".join(conflict.path for conflict in conflicts), 200)
-    force = ", or --force to overwrite them" if any(conflict.forceable for conflict in conflicts) else ""
-    hint = suggest(f"Add {{}} to leave those files as they are and do the rest{force}.", "--keep")
-    return TohError("USAGE", f"Nothing was changed, because of a conflict in {names}.", hint)
 
 
 def _busy() -> TohError:
@@ -302,7 +301,7 @@ def _effects(reversion: Reversion, changes: list[Change]) -> dict[bytes, Effect]
 
 def _conflict(reversion: Reversion, obstacle: Obstacle, with_diff: bool) -> Conflict:
     path, diff = shown(obstacle.path), ""
-    if with_diff and obstacle.forceable and not obstacle.is_secret:
+    if with_diff and obstacle.current and obstacle.forceable and not obstacle.is_secret:
         versions = (obstacle.current, obstacle.wanted)
         current, wanted = (reversion.contents.get(v.digest) if v and v.digest else b"" for v in versions)
         diff = diff_of(path, current, wanted).diff
