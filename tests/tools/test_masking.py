@@ -288,6 +288,24 @@ async def test_a_secret_that_a_command_cuts_wraps_or_encodes_is_masked(tools, wo
     assert not [form[n : n + 6] for form in forms for n in range(len(form) - 5) if form[n : n + 6] in shown]
 
 
+DUMPS = """\
+00000000: 4442 5f50 4153 5357 4f52 443d %s  DB_PASSWORD=%s
+00000010: %s 0a                             %s.
+
+00000000  44 42 5f 50 41 53 53 57  4f 52 44 3d %s  |DB_PASSWORD=%s|
+00000010  %s 0a                                    |%s.|
+
+0000000   D   B   _   P   A   S   S   W   O   R   D   =   %s
+0000020   %s  \\n"""
+
+
+async def test_a_password_that_a_dump_splits_over_two_lines_is_masked(tools, workspace):
+    xxd, hexdump = ("6875 6e74", "hunt", "6572 3232", "er22"), ("68 75 6e 74", "hunt", "65 72 32 32", "er22")
+    text = DUMPS % (*xxd, *hexdump, "h   u   n   t", "e   r   2   2")
+    make_files(workspace, {".env": "DB_PASSWORD=hunter22\n", "dumps.txt": text})
+    assert await output(tools, "cat dumps.txt") == DUMPS % ((MASK,) * 10)
+
+
 async def test_an_encoded_password_token_or_key_is_masked(tools, workspace):
     git(workspace, "init", "-q")
     git(workspace, "remote", "add", "origin", f"https://me:{OTHER}@a.invalid/r")

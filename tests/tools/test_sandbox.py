@@ -185,13 +185,14 @@ PACKS_A_SECRET = [
     "openssl enc -aes-256-cbc -a -k x -in app/prod.env",
     "gpg -ca -o - app/prod.env",
     "base32 app/prod.env",
+    "xxd app/prod.env",
     "cat made-earlier.tgz | base64",
 ]
 PACKS_NONE = [
     "tar czf dist.tgz . && tar tzf dist.tgz",
     "tar cz src | base64",
     "gzip -c src/a.py | xxd; echo aGk= | base64 -d",
-    "base64 app/prod.env; xxd app/prod.env",
+    "base64 app/prod.env",
     "openssl rand -base64 12; pytest . -k base64",
     "openssl enc -aes-256-cbc -k x -in app/prod.env -out prod.enc",
     "git log -p | cut -c1-20",
@@ -394,6 +395,18 @@ async def test_a_command_that_only_reads_does_not_leave_the_sandbox_unasked(open
     for unsandboxed in (False, True):
         output = (await open_tools(mode)("bash", command="grep -r OWNER .", unsandboxed=unsandboxed)).output
         assert ("withheld" in output, "alice" in output, "unsandboxed" in output) == (True, False, False)
+
+
+@needs_sandbox
+@linux_only
+@pytest.mark.parametrize(
+    ("command", "fact"),
+    [("cat .env* 2> /dev/null | wc -c", "fails: .env.local."), ("ln a /tmp/a", "its own")],
+)
+async def test_a_difference_that_no_error_explains_gets_a_note(auto, workspace, command, fact):
+    make_files(workspace, {".env.local": "A=1", "a": ""})
+    await auto("bash", command="true")
+    assert fact in (await auto("bash", command=command)).output
 
 
 @needs_sandbox

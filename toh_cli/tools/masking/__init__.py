@@ -42,6 +42,9 @@ _NEAR = 200  # Within so many characters of a fragment, shorter ones count too: 
 _NEAR_SIZE = 4
 _MAX_FRAGMENTS = 200_000  # To bound the memory. Further secrets are looked for only as a whole.
 _BLANKS = b" \t\r\n\\"  # Wrapping and escaping add these.
+_DUMP_OFFSET = rb"000[0-9a-f]{3,4}0:?(?= )"
+# As xxd, hexdump and od print it: the bytes in hex, then as characters.
+_DUMP_LINE = rb"(?m)^%b((?:  ?[0-9a-f]{2,4}\b){,16})(?: +\|(?=.*\|$))?(.*?)\|?$" % _DUMP_OFFSET
 _MARK = 0xFF  # No character of ASCII text.
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
 _MAX_SEARCHES = 100  # To look for so many values one by one takes as long as one pass for any number.
@@ -167,11 +170,11 @@ class _KnownSecrets:
         # A certificate repeats parts of its private key.
         for start, end in (*masked, *(block.span() for block in re.finditer(PUBLIC_BLOCK, text))):
             data[start:end] = bytes(end - start)
-        if not (found := self._positions(bytes(data.translate(None, _BLANKS)))):
-            return []
-        places = [place for place, byte in enumerate(data) if byte not in _BLANKS]
-        for position in found:
-            data[places[position]] = _MARK
+        for view in _views(bytes(data)):
+            if found := self._positions(view.translate(None, _BLANKS)):
+                places = [place for place, byte in enumerate(view) if byte not in _BLANKS]
+                for position in found:
+                    data[places[position]] = _MARK
         return [run.span() for run in re.finditer(rb"\xff(?:[ \t\\]*+\xff)*+", data)]
 
     def _positions(self, text: bytes) -> set[int]:
@@ -193,6 +196,16 @@ class _KnownSecrets:
                 if text[start : start + _NEAR_SIZE] in short:
                     found.update(range(start, start + _NEAR_SIZE))
         return found
+
+
+def _views(data: bytes) -> Iterator[bytes]:
+    """The text, and each column of a dump with the rest blanked, so that a value's lines join up."""
+    yield data
+    for column in (1, 2) if re.search(rb"\n" + _DUMP_OFFSET, data) else ():
+        view = bytearray(b" " * len(data))
+        for line in re.finditer(_DUMP_LINE, data):
+            view[line.start(column) : line.end(column)] = line[column]
+        yield bytes(view)
 
 
 def _is_long(form: bytes) -> bool:

@@ -39,13 +39,13 @@ _HARMLESS_VARIABLE = r"(?!\w+\+?=)|([a-z]\w*|LC_\w+|LANG|TZ|IFS|COLUMNS|NO_COLOR
 _CUTS_WORDS = r"\$\{\w+[^\w}]|\bIFS=\S|\bxargs\b.* (-d|--delim)"
 # With an object's id, a pattern or one of these options, the paths do not say what git prints.
 _ANY_FILE = r"[0-9a-f]{4,}|--full-diff|--follow|:.*|[^-].*[*?\[].*|.*\0.*|\*.*"
-# No mask can follow a value through these. Each is a regex for the start of a command.
+# The masks cannot be sure to follow a value through these. Each matches the start of a command.
 _PACKS_AS_TEXT = (
-    r"base32|basenc|uuencode|openssl .*-(a|base64)\b|openssl (rsa|dsa|ec|pkey) .*-text"
+    r"(xxd|od|hexdump|hd|base32|basenc|uuencode)\b|openssl .*-(a|base64)\b|openssl (rsa|dsa|ec|pkey) .*-text"
     r"|(gpg|age) .*-(\w*a\b|-armor)"
 )
 _PACKS = rf"{_PACKS_AS_TEXT}|(gzip|bzip2|xz|zstd|lz4|brotli|zip|7z|tar|git archive|openssl|gpg|age)\b"
-_PRINTS_BYTES = rf"{_PACKS_AS_TEXT}|(base64|xxd|od|hexdump|hd|openssl base64)\b"
+_PRINTS_BYTES = rf"{_PACKS_AS_TEXT}|(openssl )?base64"
 _PACKS_ANY_FILE = r"git archive|tar (.* )?(-?[a-z]*T\b|--files-from)"
 _ARCHIVES = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".enc", ".gpg", ".age")
 
@@ -260,7 +260,7 @@ def _exposed_files(script: str, policy: PathPolicy, *, sandboxed: bool) -> Itera
 
 
 def packed_files(script: str, policy: PathPolicy) -> Iterator[Path]:
-    """The tracked secret files that `script` may print in a compressed or encrypted form."""
+    """The tracked secret files that `script` may print as a dump, or compressed or encrypted."""
 
     def runs(pattern: str, step: Step) -> bool:
         return bool(re.match(pattern, " ".join(step.arguments)))

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 
@@ -43,6 +44,7 @@ _STASHES = r"\bgit stash\b(?! (list|show))"  # Where it cannot lock the index, i
 _GIT_IS_READ_ONLY = "It can read .git and .toh, but not change them."
 _TOOL_ERROR = r"(?m)^[\w/-]+: .*"
 _WORD = r"""[^\s'"`‘’:;|&<>(),=]+"""
+_NAME_GLOB = r"(?<![\w.-])(?:[\w.-]{2,}+\*[\w.*-]*|\*[\w.-]{2,}+\*?)"  # As `.env*` and `*.key`, but not `*`.
 _ADD_DIR = "The user can add a folder with `--add-dir {}` or `/add-dir`."
 _MAX_LINES = 20
 _MAX_WORDS = 200
@@ -94,6 +96,8 @@ class Explainer(Struct):
         is_offline = any(_lines_with(_OFFLINE, output)) or re.search(_DOWNLOADS, self.command)
         if is_offline and self.layout.is_writable:
             yield "It has no network, and reaches only the servers and sockets that your commands started."
+        if "ross-device link" in output:
+            yield "Its /tmp is a file system of its own, so a file cannot be renamed or linked out of it."
         if re.search(_LISTS_PROCESSES, self.command):
             yield "It sees only its own processes. Use `job` to stop a job."
 
@@ -138,7 +142,9 @@ class Explainer(Struct):
         return self.layout.access(nearest) == "hidden"
 
     def _is_mentioned(self, file: Path, text: str) -> bool:
-        return any(_has_word(text, each.name) for each in (file, *self.policy.secret_links(file)))
+        names = [each.name for each in (file, *self.policy.secret_links(file))]
+        globs = re.findall(_NAME_GLOB, text) if "*" in text else ()
+        return any(_has_word(text, name) or any(fnmatchcase(name, each) for each in globs) for name in names)
 
     def _label(self, path: Path) -> str:
         return relative_if_inside(path, self.policy.root)
