@@ -40,6 +40,7 @@ if [ -f src/a.py ]; then LC_ALL=C timeout 5 cat src/a.py; fi
 diff -r src <(ls)
 awk '{print ">" $1} NR>5 {exit}' src/a.py
 bash -c 'ls src'
+date +%F; id -un; git symbolic-ref --short HEAD; git diff-index HEAD
 """
 DOES_MORE = r"""
 sed -i s/a/b/ src/a.py
@@ -103,6 +104,9 @@ git remote add a b
 git config user.name x
 git config --unset user.name
 git reflog expire --all
+git symbolic-ref HEAD refs/heads/a
+date -s 12:00
+date -f .env
 git fetch
 cat .env
 cat .en?
@@ -156,6 +160,13 @@ def test_a_wildcard_cannot_bring_in_an_option_or_a_script(project, name, command
 @pytest.mark.parametrize("command", ["cat ../.gitignore", "grep -r x ..", "cd .. && git status"])
 def test_the_rest_of_the_repository_can_be_read(project, command, sandboxed):
     assert asking_permissions(project / "src", "ask").only_reads(command, sandboxed=sandboxed)
+
+
+@pytest.mark.parametrize("command", ["which python", "command -v python", "type python"])
+def test_looking_for_a_program_asks_only_where_the_answer_would_differ(workspace, monkeypatch, command):
+    for path, is_unasked in (("/usr/bin:/bin", True), (f"{workspace}/.venv/bin:/usr/bin", False)):
+        monkeypatch.setenv("PATH", path)
+        assert asking_permissions(workspace, "ask").only_reads(command, sandboxed=True) == is_unasked
 
 
 def test_the_home_folder_is_not_searched_without_a_sandbox(workspace, tmp_path):

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from toh_cli.core.git import tracked_files
-from toh_cli.core.paths import holds_home, real_path, relative_if_inside, repository_root
+from toh_cli.core.paths import holds_home, real_path, relative_if_inside, repository_root, trusted_path
 from toh_cli.core.shell_syntax import UNKNOWN, Redirect, Word, parse_command
 from toh_cli.tools.permissions.paths import MAX_SEARCHED_PATHS, PathPolicy, runs_only_git
 from toh_cli.tools.permissions.readers import (
+    FINDS_PROGRAMS,
     Reading,
     Step,
     files_of_commits,
@@ -124,6 +125,11 @@ class CommandJudge(Struct, frozen=True):
 
     def _is_reader_in(self, words: list[Word], folder: Path) -> bool:
         if not words[0].literal or not (arguments := self._arguments(words, folder)):
+            return False
+        # What nobody approved runs without the workspace's folders on PATH, so these would miss a `.venv`.
+        if " ".join(arguments).startswith(FINDS_PROGRAMS) and trusted_path(self.policy.root) != os.getenv(
+            "PATH"
+        ):
             return False
         if is_git := arguments[0] == "git":
             arguments, folder, is_harmless = without_global_options(arguments, folder)

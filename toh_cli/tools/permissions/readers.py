@@ -157,10 +157,16 @@ _READERS = {
     "git tag": _Reader("ln", _GIT_REFS, ".*", "names", max_operands=0),
     "git config": _Reader("l", "list get get-all get-regexp local show-origin", ".*", "names", False, 1),
 }
+FINDS_PROGRAMS = ("which", "type", "command -v")
+_NAMES = _Reader(shows="names")
 # Some of what these read is not named on their line, or they show the environment.
 _READERS_IN_SANDBOX = {
     **dict.fromkeys(("zcat", "strings", "rev", "expand", "join", "base64"), _Reader(refused="-o|--output")),
-    **dict.fromkeys(("uname", "whoami", "nproc", "seq", "printenv"), _Reader(shows="names")),
+    **dict.fromkeys(("uname", "whoami", "id", "nproc", "seq", "sleep", "printenv", *FINDS_PROGRAMS), _NAMES),
+    **dict.fromkeys(("git name-rev", "git cherry", "git count-objects", "git submodule status"), _NAMES),
+    **dict.fromkeys(("git diff-index", "git diff-files", "git whatchanged"), _GIT_LOG),
+    "git symbolic-ref": _Reader(refused="-d|--d.*", shows="names", max_operands=1),
+    "date": _Reader("d:f:r:", "date= file= reference=", "-s|--s.*", "names"),
     "zgrep": _GREP,
 }
 # The programs that print lines whole or not at all, each with a regex for the options that change that.
