@@ -163,6 +163,8 @@ def test_a_search_or_a_diff_that_would_print_a_denied_file_is_stopped(workspace,
     git(workspace, "add", ".")
     hit = ["grep -r x .", "rg x", "find . -exec cat {} +", "git log -p", "git diff $base", "git grep x"]
     missed = ["grep -r x docs", "ls | rg x", "git diff docs", "git log", "git diff --stat", "git show a:docs"]
+    hit += ["git format-patch -1 --stdout", "git archive HEAD", "tar czf a.tgz .", "cp -r . ../copy"]
+    missed += ["git archive HEAD docs", "tar xf a.tgz -C .", "tar c docs", "cp -r docs/* ."]
     assert denied(workspace, rule, hit + missed) == hit
 
 

@@ -37,10 +37,15 @@ _COPIERS = frozenset({"cp", "rsync", "install", "scp"})
 _CREATORS = _COPIERS | {"touch", "mkdir", "tee", "mv", "ln", "truncate"}
 # These change all that is in a folder.
 _RECURSIVE = r"(rm|mv|chmod|chown|git (rm|mv|clean|checkout|restore)) .*|find .*-delete.*"
+# These pass on what files hold, without naming each one.
+_EXPORTS_HISTORY = r"git (archive|bundle create|fast-export|format-patch|range-diff)\b"
+_COPIES_FOLDERS = r"(cp|rsync|scp|zip) |tar (-?[a-z]*c|.*--create)"
 _REWRITES = r"\b(black|isort|format|fmt)\b| --(fix|write|update)| -[wu]\b"
 
 _ADVICE = "Do not try it another way."
-_ADVICE_ON_SEARCH = "It would print files that the rule covers. Name other paths, or use the grep tool."
+_ADVICE_ON_SEARCH = (
+    "It would print or copy files that the rule covers. Name other paths, or use the grep tool."
+)
 
 
 class _Place(Struct):
@@ -152,19 +157,23 @@ class DenyRules:
         )
 
     def _for_search(self, script: str, sandboxed: bool) -> str:
-        """For a file that `script` would print without naming it. No sandbox can close git's history."""
+        """For what `script` would print or copy without naming it. No sandbox can close git's history."""
         listed: list[Path] = []  # Where a `find` has looked, for its `-exec` or an `xargs`.
         for step in steps_of(script, self._policy.root) if self._of_kind("read") else ():
-            reading, folder = step.reading, step.folder
+            reading, folder, line = step.reading, step.folder, " ".join(step.arguments)
             found: Iterable[str] = ()
-            if reading and reading.shows == "history":
-                found = (self.for_path("read", file) for file in _files_in_question(reading.paths, folder))
+            if (reading and reading.shows == "history") or re.match(_EXPORTS_HISTORY, line):
+                files = _files_in_question(reading.paths if reading else step.arguments[2:], folder)
+                found = (self.for_path("read", file) for file in files)
             elif reading and step.command.program == "find":
                 listed += [folder / name for name in reading.paths or ["."] if UNKNOWN not in name]
             elif not sandboxed:
                 searched = listed.copy() if UNKNOWN in "".join(step.printed) else []
                 if reading and reading.shows == "folders":
                     searched += [folder / name for name in step.printed if UNKNOWN not in name]
+                elif re.match(_COPIES_FOLDERS, line):
+                    sources = step.arguments[1 : -1 if step.command.program in _COPIERS else None]
+                    searched += [folder / name for name in sources if UNKNOWN not in name]
                 found = (self._for_contents("read", real_path(path)) for path in searched)
             if text := _first(found):
                 return text
