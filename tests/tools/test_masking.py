@@ -167,6 +167,8 @@ async def test_well_known_tokens_are_masked(tools):
         ("DATABASE_URL", "postgres://me:hunter22@db", True),
         ("DATABASE_URL", "postgres://postgres:postgres@db", False),
         ("ANYTHING", f"ghp_{SECRET}{OTHER[:12]}", True),
+        ("TEAMS_WEBHOOK_URL", f"https://a.invalid/{SECRET}", True),
+        ("WEBHOOK_URL", "https://a.invalid/hooks", False),
         ("GOOGLE_APPLICATION_CREDENTIALS", "/etc/a.json", False),
         ("PWD", "/tmp/x7Qm2Lw9Vt4Rz8Kp", False),
         ("DB", "Server=db;Password=hunter22", True),

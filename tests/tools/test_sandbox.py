@@ -410,6 +410,12 @@ async def test_a_difference_that_no_error_explains_gets_a_note(auto, workspace, 
 
 
 @needs_sandbox
+async def test_an_error_that_has_another_cause_is_not_blamed_on_the_sandbox(auto):
+    text = "ModuleNotFoundError in checkFilePermissions"
+    assert (await auto("bash", command=f"echo {text}")).output == text
+
+
+@needs_sandbox
 async def test_a_stash_that_fails_without_a_word_is_explained(auto, workspace):
     commit(workspace, {"a.txt": "one"})
     make_files(workspace, {"a.txt": "two"})

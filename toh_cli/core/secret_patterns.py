@@ -128,6 +128,8 @@ def is_credential_variable(name: str, value: str) -> bool:
     """Whether an environment variable holds a credential, by its name or by the shape of its value."""
     if any(shaped_secrets(value)) or re.search(_PASSWORD_SETTING, value):
         return True
+    if "WEBHOOK" in name and looks_random(value):  # Such a URL is all that it takes to post.
+        return True
     if not names_credential(name, value) or re.fullmatch(_NOT_CREDENTIALS, name):
         return False
     return not (re.fullmatch(_SWITCH, value.strip()) or is_path(value))

@@ -64,7 +64,7 @@ def decode(data: bytes) -> str:
 def values_in_secret_file(text: str) -> set[SecretValue]:
     text = re.sub(patterns.PUBLIC_BLOCK, "", text)
     found, ordinary = set(_shaped_values(text)), set()
-    tokens = set(re.findall(_TOKEN, re.sub(r"\\+n|(://|@)[\w.-]+(/|(?=[\s\"']|:\d))", " ", text)))
+    tokens = set(re.findall(_TOKEN, re.sub(r"\\+n|(://|@)[\w.-]+(/|(?=[\s\"']|:\d))|://", " ", text)))
     for name, value in {*_assignments(text), *_grouped_assignments(text)}:
         ordinary.add(name)
         if patterns.names_credential(name, value):

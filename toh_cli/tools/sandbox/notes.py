@@ -151,10 +151,11 @@ class Explainer(Struct):
 
 
 def _lines_with(phrases: Iterable[str], output: str) -> Iterator[str]:
+    """A phrase must start a word, or `ModuleNotFoundError` would pass for `ENOTFOUND`."""
     lowered = output.lower()
-    found = [phrase for phrase in phrases if phrase in lowered]
+    found = "|".join(phrase for phrase in phrases if phrase in lowered)
     lines = output.splitlines() if found else []
-    return islice((line for line in lines if any(phrase in line.lower() for phrase in found)), _MAX_LINES)
+    return islice(filter(re.compile(f"(?i)(?<![a-z])({found})").search, lines), _MAX_LINES)
 
 
 def _has_word(text: str, word: str) -> bool:
