@@ -401,7 +401,11 @@ async def test_a_command_that_only_reads_does_not_leave_the_sandbox_unasked(open
 @linux_only
 @pytest.mark.parametrize(
     ("command", "fact"),
-    [("cat .env* 2> /dev/null | wc -c", "fails: .env.local."), ("ln a /tmp/a", "its own")],
+    [
+        ("cat .env* 2> /dev/null | wc -c", "fails: .env.local."),
+        ("ln a /tmp/a", "its own"),
+        ("npm() { :; }; npm install | tail", "no network"),
+    ],
 )
 async def test_a_difference_that_no_error_explains_gets_a_note(auto, workspace, command, fact):
     make_files(workspace, {".env.local": "A=1", "a": ""})

@@ -38,6 +38,8 @@ _MISSING = (
     *(f"{cannot} {verb}" for cannot in ("cannot", "can't") for verb in ("find", "open", "cd", "access")),
 )
 _DOWNLOADS = r"\b(curl|wget)\b.*\bhttps?://(?!localhost|127\.|0\.0\.0\.0|\[::1)"
+# These try again until they time out, and behind `| tail` they have then printed nothing.
+_INSTALLS = r"\b(npm|pnpm|yarn|bun|pip3?|uv|poetry|cargo|go|bundle) (install|i|ci|add|sync|fetch|get)\b"
 _LISTS_PROCESSES = r"(^|[;&|(]\s*)(ps|pgrep|pkill|killall|lsof|ss|netstat)(\s|$)"
 _LISTS_VARIABLES = r"(^|[;&|(]\s*)(env|printenv)\s*($|[|;&>])"
 _STASHES = r"\bgit stash\b(?! (list|show))"  # Where it cannot lock the index, it fails without a word.
@@ -94,7 +96,7 @@ class Explainer(Struct):
             yield f"Only the repository and toolchains are visible, not {listed(hidden)}."
             yield _ADD_DIR.format("DIR")
         is_offline = any(_lines_with(_OFFLINE, output)) or re.search(_DOWNLOADS, self.command)
-        if is_offline and self.layout.is_writable:
+        if (is_offline or (not output and re.search(_INSTALLS, self.command))) and self.layout.is_writable:
             yield "It has no network, and reaches only the servers and sockets that your commands started."
         if "ross-device link" in output:
             yield "Its /tmp is a file system of its own, so a file cannot be renamed or linked out of it."
