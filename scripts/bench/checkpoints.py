@@ -57,7 +57,7 @@ def _turn(root: Path, timings: Timings, label: str) -> None:
     with closing(FileTree(root)) as tree:
         turn = TurnRecorder(recorder, Header("turn"), [tree])
         with timings.of(f"{label}: first look, while the model thinks"):
-            recorder.prepare([tree]).complete()
+            turn.prepare().complete()
         (root / "0/0.py").write_text(os.urandom(8).hex())
         with timings.of(f"{label}: before and after a command"):
             turn.begin("call", "bash", "make", (), ())

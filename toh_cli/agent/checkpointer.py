@@ -110,10 +110,10 @@ class Checkpointer(Hooks):
             return
         self.postpone(turn)
         self._state = None
-        if recorder := state.recorder:
+        if state.recorder and self._recorder:
             if state.has_begun and (state.open_calls or not self._is_idle):
-                recorder.recorder.hurry()
-            finishing = self._submit(_finish, recorder, state.edits)
+                self._recorder.hurry()
+            finishing = self._submit(_finish, state.recorder, state.edits)
             if state.has_begun:  # If not, an interrupt need not wait for a first look at the workspace.
                 turn.changes, notice = await self._outcome_of(state, finishing) or ((), "")
                 if notice:
@@ -219,8 +219,7 @@ class Checkpointer(Hooks):
 
     def _prepare(self, state: _TurnState) -> None:
         if not state.recorder and state.folder:  # If this fails, so does the first call's, which says why.
-            recorder = self._recorder_of(state)
-            self._submit(recorder.recorder.prepare, recorder.trees)
+            self._submit(self._recorder_of(state).prepare)
 
     @property
     def _is_idle(self) -> bool:

@@ -19,11 +19,14 @@ from typing import NamedTuple
 
 from toh_cli.core import paths
 
+# From inotify(7).
 MODIFY, ATTRIB, CLOSE_WRITE = 0x2, 0x4, 0x8
 MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x40, 0x80, 0x100, 0x200
 DELETE_SELF, UNMOUNT, OVERFLOW, IGNORED, IS_FOLDER = 0x400, 0x2000, 0x4000, 0x8000, 0x40000000
-RENAMING = MOVED_FROM | MOVED_TO | CREATE | DELETE
-CHANGING = RENAMING | MODIFY | ATTRIB | CLOSE_WRITE | DELETE_SELF
+_ARRIVING = CREATE | MOVED_TO
+RENAMING = _ARRIVING | MOVED_FROM | DELETE
+_EDITING = RENAMING | MODIFY
+CHANGING = _EDITING | ATTRIB | CLOSE_WRITE | DELETE_SELF
 _ONLY_FOLDERS, _DONT_FOLLOW, _SKIP_UNLINKED = 0x1000000, 0x2000000, 0x4000000
 _EVENT = struct.Struct("iIII")
 
@@ -40,10 +43,8 @@ _CLOCK_TICK = 2 * 10**9  # Nanoseconds, on the coarsest file systems.
 # The kernel does not hear of what another machine, or a virtual machine's host, writes to these.
 _REMOTE_FILE_SYSTEMS = r"nfs4?|cifs|smb3|9p|fuse|fuse\.\S+|virtiofs|vboxsf|drvfs|ceph|afs|lustre|fakeowner"
 
-_MAX_WATCHES = 10_000
-_WATCHED = RENAMING | MODIFY
-_ARRIVING = CREATE | MOVED_TO
-_MAX_FOLDERS = 500
+_MAX_PACKAGE_WATCHES = 10_000
+_MAX_PACKAGE_FOLDERS = 500
 
 
 class Inotify:
@@ -360,7 +361,10 @@ def _remote_mounts() -> tuple[str, ...]:
 
 
 class Packages:
-    """Watches the folders inside as far as it can. Elsewhere it sees only which packages there are."""
+    """Notices a change in a folder of installed packages, which is too large to list or to copy.
+
+    It watches the folders inside as far as it can. Elsewhere it sees only which packages there are.
+    """
 
     def __init__(self) -> None:
         self._inotify: Inotify | None = None
@@ -380,9 +384,9 @@ class Packages:
         if not (self._unwatched and self._inotify):
             return False
         top, folder = place = self._unwatched.popleft()
-        if len(self._places) >= min(_MAX_WATCHES, self._inotify.max_watches // 2):
+        if len(self._places) >= min(_MAX_PACKAGE_WATCHES, self._inotify.max_watches // 2):
             self._unwatched.clear()
-        elif (watch := self._inotify.watch(folder, _WATCHED)) >= 0 and self._places.get(watch) != place:
+        elif (watch := self._inotify.watch(folder, _EDITING)) >= 0 and self._places.get(watch) != place:
             self._places[watch] = place
             with suppress(OSError), os.scandir(folder) as entries:
                 inside = (each for each in entries if each.is_dir(follow_symlinks=False))
@@ -427,7 +431,7 @@ def _is_cache(name: str) -> bool:
     return name.startswith((".", "__pycache__")) and name != ".pnpm"
 
 
-@lru_cache(maxsize=_MAX_FOLDERS)
+@lru_cache(maxsize=_MAX_PACKAGE_FOLDERS)
 def _listing_stamp(folder: str, _modified: int) -> int:
     entries = (each for each in os.scandir(folder) if not _is_cache(each.name))
     return sum(zlib.crc32(os.fsencode(each.name)) * each.inode() for each in entries)

@@ -299,6 +299,20 @@ def test_what_is_not_covered_is_named_and_its_turn_counts(turns, change, notice)
     assert turns.undo() == (undo.Effect("a", "delete"),)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
+def test_a_change_in_a_folder_that_was_then_locked_is_named(turns, monkeypatch):
+    def lstat(path, real=os.lstat, **options):  # No mode keeps root out.
+        if str(path).endswith("/d/f"):
+            raise PermissionError(errno.EACCES, "Locked")
+        return real(path, **options)
+
+    sh("mkdir d; touch d/f")
+    with turns.turn(), turns.call():
+        sh("echo 1 > d/f")
+        monkeypatch.setattr(os, "lstat", lstat)
+    assert turns.notices == ["Undo does not cover d/f (unreadable)."]
+
+
 def test_a_commit_is_named_and_is_no_loss(turns):
     sh("git init -q")
     turns.run("touch a; git add a")
@@ -363,7 +377,7 @@ def test_closing_ends_the_reading_of_an_index_of_other_folders(from_git, workspa
     closed = recorder.Recorder(workspace / "here", lambda path: False)
     closed.closing.set()
     with closing(FileTree(workspace / "here")) as tree, pytest.raises(baseline.Closed):
-        closed.prepare([tree])
+        closed.baseline_for([tree])
 
 
 def test_undo_and_merge_need_no_git(turns, from_git, workspace, monkeypatch):

@@ -165,6 +165,8 @@ class Baseline:
             try:
                 after = self._look_at(path) if path in named or self._has_folder(path) else None
             except PermissionError:  # It has been locked away, which is not to say that it is gone.
+                if path not in self._polled:
+                    differences.append(Difference(path, None, Entry(0, 0, 0, 0, 0, 0, reason=UNREADABLE)))
                 continue
             if _is_unchanged(before, after):
                 if before and after and before.reason and path in named:  # It gets its copy now.

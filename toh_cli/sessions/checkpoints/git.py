@@ -29,6 +29,7 @@ _MAX_BATCH = 1000
 _MAX_DESCRIPTORS = 100  # Two for each pack, and git joins its packs once there are 50.
 _POLL_SECONDS = 0.01
 _CONVERTED = (".", ":(exclude,attr:!filter !ident !working-tree-encoding)")
+_USES_SHA256 = r"(?i)objectformat\s*=\s*sha256"
 _SHA256_CONFIG = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n"
 
 # By name: the seconds and nanoseconds of the ctime and of the mtime, the size, the blob's id, and flags.
@@ -101,11 +102,7 @@ class Blobs:
 
     def read(self, blob: bytes) -> bytes | None:
         with suppress(OSError, IndexError, ValueError):
-            self._reader = reader = self._reader or _start_git(
-                *(self._folder, self._folder, self._root, "cat-file", "--batch"),
-                stdout=subprocess.PIPE,
-                pass_fds=self._descriptors,
-            )
+            reader = self._reader = self._reader or self._start_reader()
             assert reader.stdin and reader.stdout  # noqa: PT018
             reader.stdin.write(hexlify(blob) + b"\n")
             reader.stdin.flush()
@@ -120,6 +117,10 @@ class Blobs:
         self._stop_reader()
         while self._descriptors:
             os.close(self._descriptors.pop())
+
+    def _start_reader(self) -> subprocess.Popen[bytes]:
+        options = {"stdout": subprocess.PIPE, "pass_fds": self._descriptors}
+        return _start_git(self._folder, self._folder, self._root, "cat-file", "--batch", **options)
 
     def _stop_reader(self) -> None:
         if reader := self._reader:
@@ -140,18 +141,15 @@ class Repository:
         self._top, self._root, self._folders, self._check = top, root, folders, check
         self._git_folder, shared = git_folders(top)
         self._objects = shared / "objects"
-        self._is_sha256 = bool(
-            re.search(r"(?i)objectformat\s*=\s*sha256", read_small_text(shared / "config"))
-        )
+        self._is_sha256 = bool(re.search(_USES_SHA256, read_small_text(shared / "config")))
         self._index, self._written = b"", 0
         with suppress(OSError), open(os.open(self._git_folder / "index", os.O_NONBLOCK), "rb") as file:
             self._index, self._written = file.read() or b"", os.fstat(file.fileno()).st_mtime_ns
 
     def files(self) -> Iterator[tuple[str, int]]:
         """Each with its size."""
-        return (
-            (f"{folder}/{name}", each[4]) for folder, batch in self._read() for name, each in batch.items()
-        )
+        for folder, batch in self._read():
+            yield from ((f"{folder}/{name}", size) for name, (*_, size, _blob, _flags) in batch.items())
 
     def survey(self, blobs: Blobs, scratch: Path, accept: Callable[[str, dict[str, Entry]], None]) -> None:
         """Give `accept` each folder's files that are as git last read them. Some then prove `unclean`.
@@ -170,13 +168,11 @@ class Repository:
                 if not (clean := self._clean_ones(folder, batch)):
                     continue
                 accept(folder, clean)
-                ids = [entry.blob for entry in clean.values()]
+                ids, numbers = [each.blob for each in clean.values()], [each.size for each in clean.values()]
                 sizer.stdin.write(hexlify(b"".join(ids), "\n", len(ids[0])) + b"\n")
-                asked.append(
-                    (folder, "/".join(clean), b"%d\n" * len(ids) % (*[e.size for e in clean.values()],))
-                )
-                for name, blob in zip(clean, map(bytes.hex, ids), strict=True) if loose else ():
-                    if blob in loose and not blobs.link(self._objects, loose[blob]):
+                asked.append((folder, "/".join(clean), b"%d\n" * len(numbers) % tuple(numbers)))
+                for name, each in clean.items() if loose else ():
+                    if (file := loose.get(each.blob.hex())) and not blobs.link(self._objects, file):
                         self.unclean.append(f"{folder}/{name}")
             self._wait(sizer, sizes)
             self._wait(lister, filtered)

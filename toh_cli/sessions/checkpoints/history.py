@@ -37,12 +37,15 @@ from toh_cli.sessions.checkpoints.recorder import recover
 _MAX_SUMMARY_LENGTH, MAX_REVIEW_LENGTH = 4 << 20, 64 << 20
 _MAX_NAMES_LENGTH = 300
 
+Kind = Literal["turn", "undo", "restore"]
+_KINDS: dict[str, Kind] = {"turn": "turn", "undo": "undo", "rewind": "undo"}
+
 
 class CheckpointInfo(Struct, frozen=True):
     """Restoring it gives its files as they were just before it."""
 
     id: str
-    kind: Literal["turn", "undo", "restore"]
+    kind: Kind
     time: float
     files: list[str]
     title: str
@@ -135,15 +138,12 @@ def list_checkpoints(root: Path) -> list[CheckpointInfo]:
     listed = []
     for id, (checkpoint, steps) in reversed(History(root).restorable().items()):
         action, title = checkpoint.header.action, checkpoint.header.prompt
-        kind: Literal["turn", "undo", "restore"] = (
-            "turn" if action == "turn" else "undo" if action in ("undo", "rewind") else "restore"
-        )
         files = sorted(shown(step.path) for step in steps if not step.is_folder)
         if id != checkpoint.id:
             title = f"saved during: {title}"
         elif action == "redo":
             title = f"redo: {title}"
-        listed.append(CheckpointInfo(id, kind, checkpoint.time / 1e9, files, title))
+        listed.append(CheckpointInfo(id, _KINDS.get(action, "restore"), checkpoint.time / 1e9, files, title))
     return listed
 
 

@@ -79,8 +79,7 @@ class Recorder:
         self._reflog = str(git_folders(root)[0] / "logs/HEAD")
         self._cleanup = ExitStack()
 
-    def prepare(self, trees: Sequence[FileTree]) -> Baseline:
-        """The slow part of a first call, which can be done while the model thinks."""
+    def baseline_for(self, trees: Sequence[FileTree]) -> Baseline:
         if self.baseline and self.baseline.serves(trees) and identity_of(self.root) == self._identity:
             return self.baseline
         self.discard()
@@ -139,11 +138,16 @@ class TurnRecorder:
         self._header = header
         self._name = name or new_name()
 
+    def prepare(self) -> Baseline:
+        """The slow part of a first call, which can be done while the model thinks."""
+        baseline = self.recorder.baseline
+        return baseline if baseline and self.calls else self.recorder.baseline_for(self.trees)
+
     def begin(
         self, key: Hashable, label: str, command: str, files: Sequence[Path], jobs: Sequence[str]
     ) -> None:
         """What changes until `end` is this call's. With `files`, only those are."""
-        baseline = (self.calls and self.recorder.baseline) or self.recorder.prepare(self.trees)
+        baseline = self.prepare()
         call = _OpenCall(RunningCall(label, command, frozenset(map(bytes, files))))
         for file in files:
             if baseline.covers(str(file)):
@@ -358,7 +362,9 @@ class _CallReport:
                 self._turn.open_writer().save(version.digest, content)
         is_output = path in self._jobs.outputs or any(each.group for each in entries)
         change = Change(
-            *(self._name(path), was, now),
+            self._name(path),
+            was,
+            now,
             conflict=_SHARED if theirs else "",
             keep=provenance.MOVED_IN if is_moved_in else doubt,
             is_ignored=self._is_command and is_output,
