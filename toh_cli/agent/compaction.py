@@ -158,8 +158,8 @@ class Compactor:
             messages = [*older, UserMessage((instruction,))]
             yield turn.model, Request(system=turn.system, tools=turn.tools.specs, messages=messages), size
         # Only its ends are sent, and the whole can be a hundred times the window.
-        start = [*_transcribe(older, room // 2)]
-        end = [*_transcribe(reversed(older[len(start) :]), room // 2)]
+        start = [*_transcribe(older, room // 4)]
+        end = [*_transcribe(reversed(older[len(start) :]), room // 4)]
         transcript = "\n\n".join(filter(None, (*start, *reversed(end))))
         budget = min(room, max(size, tokens.estimate_text(transcript)))
         for _ in range(_MAX_ATTEMPTS - 1):

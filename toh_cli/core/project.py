@@ -12,7 +12,6 @@ from msgspec import Struct
 
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
-from toh_cli.core.paths import cache_dir, name_for
 from toh_cli.core.storage import PRIVATE, Versioned, acquire_lock, read_document, write_atomically
 
 _VERSION = 1
@@ -86,7 +85,7 @@ class Presence:
     """A shared lock on an empty file, which ends with the process however that ends."""
 
     def __init__(self, folder: Path) -> None:
-        self._file = cache_dir() / f".{name_for(folder)}.lock"
+        self._file = paths.cache_dir() / f".{paths.name_for(folder)}.lock"
         self._descriptor: int | None = None
 
     def announce(self) -> bool:
