@@ -186,7 +186,7 @@ async def test_ignore_rules_hide_no_file_of_the_project(
 async def test_grep_matches_in_any_encoding_and_line_ending(search, workspace):
     text = 'log("Größe", id);\r\n'
     make_files(workspace, {"old": text.encode("latin-1"), "new": text.encode()})
-    for pattern in (r"log\(.*id", '"Gr..e"', '"[^"]+", id', "Größe", r"id\);$", "(?<= )id"):
+    for pattern in (r"log\(.*id", '"Gr..e"', '"[^"]+", id', "Größe", r"id\);$", "(?<= )id", r"\", id"):
         assert [line[:6] for line in (await output(search, "grep", pattern)).split("\n")] == [
             "new:1:",
             "old:1:",
@@ -258,7 +258,7 @@ async def test_the_users_global_rules_and_a_nested_repositorys_own_count(search,
 
 async def test_perls_syntax_means_the_same_whichever_program_searches(search, workspace):
     make_files(workspace, {"p": "x\n" * 40_000 + "Ab1 é\nend"})
-    for pattern in (r"[[:upper:]]b\d", r"\p{Lu}b", r"\w(?<=é)$", r"\AAb", r"(?P<n>b)1\s"):
+    for pattern in (r"[[:upper:]]b\d", r"\p{Lu}b", r"\w(?<=é)$", r"\AAb1 é\z", r"(?P<n>b)1\s"):
         found = await output(search, "grep", pattern, path="p", context=1)
         assert found == "p-40000-x\np:40001:Ab1 é\np-40002-end"
     assert await output(search, "grep", r"é\s+end", path="p") == "No matches."

@@ -39,9 +39,10 @@ _RIPGREP = (
 )
 # A file's name, the line's number, and a dash for context. A match has a column, unless that is unknown.
 _RECORD = re.compile(rb"\./([^\0]+)\0(\d+)(?:(-)|:(?:(\d+):)?)")
-# What ripgrep may match only in valid UTF-8: a wildcard, or what it leaves to PCRE2.
-_NEEDS_DECODING = r"(?<!\\)\.|\.[*+]|[\[{]|\(\?[^i:]|\\(?![bds])\w|[^\0-\x7f]"
-_SEES_PAST_ITS_LINE = re.compile(r"\(\?<?!|\\[AzZ]|[*+?}]\+|\(\?>")
+# Ripgrep may match any other pattern only in valid UTF-8: it can have a wildcard, or be left to PCRE2.
+_PLAIN_PATTERN = r"""(?a)(?:[\w "'<>/:;=,|^$#@!-]|\\[][b.()])+"""
+_LINE_ANCHORS = {r"\A": "^", r"\z": "$", r"\Z": "$"}
+_SEES_PAST_ITS_LINE = re.compile(r"\(\?<?!|[*+?}]\+|\(\?>")
 
 
 class Query(NamedTuple):
@@ -93,7 +94,9 @@ class Searcher:
 
     async def lines(self, query: Query, keep: Keep, take: Take, only: str = "") -> None:
         """Give `take` the lines, in any order, until it returns False. `only` names a single file."""
-        ripgrep = find_program("rg", self._root)
+        # Ripgrep would take these for the ends of the file.
+        pattern = re.sub(r"\\.", lambda found: _LINE_ANCHORS.get(found[0], found[0]), query.pattern)
+        query, ripgrep = query._replace(pattern=pattern), find_program("rg", self._root)
         search = partial(self._ripgrep, ripgrep) if ripgrep else self._scan
         _, tracked = await asyncio.gather(
             search(query, keep, take, [only] if only else []),
@@ -164,7 +167,7 @@ class Searcher:
 
         for encoding in ("utf-8", "latin1") if query.reads_latin1 else ("utf-8",):
             # Decoding is slower, and plain text does not need it.
-            decoding = [f"--encoding={encoding}"] if re.search(_NEEDS_DECODING, query.pattern) else []
+            decoding = [] if re.fullmatch(_PLAIN_PATTERN, query.pattern) else [f"--encoding={encoding}"]
             await self._run([*command, *decoding], partial(take_record, encoding))
 
     async def _run(self, command: list[str], take: Callable[[bytes], bool]) -> None:

@@ -192,7 +192,8 @@ async def _skipped(
     matching, links = set[str](), list[str]()
 
     def found(name: str) -> bool:
-        matching.add(name)
+        if "__pycache__/" not in name:  # It only repeats the source.
+            matching.add(name)
         return len(matching) < _MAX_HITS
 
     def leads_out(name: str) -> bool:
