@@ -264,6 +264,13 @@ async def test_perls_syntax_means_the_same_whichever_program_searches(search, wo
     assert await output(search, "grep", r"é\s+end", path="p") == "No matches."
 
 
+async def test_a_pattern_that_would_never_end_is_given_up(tools, workspace, monkeypatch):
+    monkeypatch.setattr("toh_cli.tools.search.find_program", lambda *_: None)
+    monkeypatch.setattr("toh_cli.tools.search._MAX_MATCH_SECONDS", 0.01)
+    make_files(workspace, {"a": "a" * 100 + "!b"})
+    assert "too slow" in await output(tools, "grep", r"^(a|aa)+\1b")
+
+
 async def test_too_many_results_are_said_to_be_cut(tools, workspace):
     make_files(workspace, {f"deep/{n}": "x\n" * 50 for n in range(510)} | {"top": ""})
     assert "Stopped at 200 matches" in (await tools("grep", pattern="x")).output
