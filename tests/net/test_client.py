@@ -3,6 +3,7 @@ import gzip
 import socket
 import ssl
 import subprocess
+import time
 from contextlib import asynccontextmanager
 
 import pytest
@@ -191,6 +192,17 @@ async def test_a_socks_proxy_that_misbehaves_is_a_network_error(client, monkeypa
         monkeypatch.setenv("ALL_PROXY", f"socks://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
         error = await failure(client, "http://llm.invalid")
     assert (error.reason, "ALL_PROXY" in error.message) == ("TRANSPORT", True)
+
+
+async def test_a_server_that_hangs_up_before_the_handshake_is_a_transport_error(client, monkeypatch):
+    def slow_context():
+        time.sleep(0.05)
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+    monkeypatch.setattr("toh_cli.net.direct.tls_context", slow_context)
+    async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1") as server:
+        error = await failure(client, f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+    assert (error.reason, "no answer" in error.message) == ("TRANSPORT", False)
 
 
 @needs("openssl")

@@ -4,6 +4,7 @@ import os
 import ssl
 import sys
 from collections.abc import AsyncIterator, Mapping
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from msgspec import Struct
@@ -54,11 +55,19 @@ def host_of(url: str) -> str:
 
 
 def tls_context() -> ssl.SSLContext:
-    """Trusts the system's certificates."""
+    """Trusts the system's certificates. Loading them takes 25 ms, so it is done once."""
+    return _tls_context(os.environ.get("SSL_CERT_FILE") or None, os.environ.get("SSL_CERT_DIR") or None)
+
+
+@lru_cache(maxsize=1)
+def _tls_context(file: str | None, folder: str | None) -> ssl.SSLContext:
+    if sys.platform == "linux" and ssl.get_default_verify_paths().cafile:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.set_default_verify_paths()  # As truststore would, but again for each connection.
+        return context
     import truststore
 
     context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    file, folder = os.environ.get("SSL_CERT_FILE") or None, os.environ.get("SSL_CERT_DIR") or None
     if sys.platform == "darwin" and (file or folder):  # Elsewhere OpenSSL reads these variables itself.
         context.load_verify_locations(file, folder)
     return context

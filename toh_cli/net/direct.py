@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import asyncio
 import re
+import ssl
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 from typing import cast
 from urllib.parse import urlsplit
@@ -72,14 +73,17 @@ class ConnectionPool:
 
 
 async def _connect(url: str, timeout: float) -> _Connection:
-    parts = urlsplit(url)
-    tls = tls_context() if parts.scheme == "https" else None
+    parts, loop = urlsplit(url), asyncio.get_running_loop()
+    # The certificates load while the host is looked up and reached.
+    tls = loop.run_in_executor(None, tls_context) if parts.scheme == "https" else None
     host, port = cast(str, parts.hostname), parts.port or (443 if tls else 80)
     try:
         async with asyncio.timeout(timeout):
-            _, connection = await asyncio.get_running_loop().create_connection(
-                _Connection, host, port, ssl=tls, happy_eyeballs_delay=_HAPPY_EYEBALLS_DELAY
+            _, connection = await loop.create_connection(
+                _Connection, host, port, happy_eyeballs_delay=_HAPPY_EYEBALLS_DELAY
             )
+            if tls:
+                await connection.start_tls(tls, host)
     except (OSError, UnicodeError) as error:
         raise NetworkError("no answer") from (None if isinstance(error, TimeoutError) else error)
     return connection
@@ -88,11 +92,25 @@ async def _connect(url: str, timeout: float) -> _Connection:
 class _Connection(asyncio.Protocol):
     """The parser calls the `on_` methods."""
 
+    _transport: asyncio.Transport
+
     def __init__(self) -> None:
         self._arrived = asyncio.Event()
         self._is_complete = True
         self._keeps_alive = False
         self._error: Exception | None = None  # Why the connection has ended, if it has.
+
+    async def start_tls(self, loading: Awaitable[ssl.SSLContext], host: str) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            context = await loading
+            if self._error:
+                raise self._error
+            secure = await loop.start_tls(self._transport, self, context, server_hostname=host)
+        except BaseException:
+            self.close()
+            raise
+        self._transport = cast(asyncio.Transport, secure)
 
     async def send(self, head: bytes, body: bytes, timeout: float) -> Response:
         self._parser = httptools.HttpResponseParser(self)
