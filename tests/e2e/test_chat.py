@@ -24,6 +24,15 @@ async def press(self, event, key=os.environ["DEEPSEEK_API_KEY"]):
 toh_cli.tui.keyboard.Keyboard.press = press
 toh_cli.cli.main.main()
 """
+# The program, which goes no further than its first frame until the file `go` exists.
+HELD = """
+import os, sys, time, toh_cli.cli.main
+def hold(event, arguments):
+    while event == "import" and arguments[0] == "textual" and not os.path.exists("go"):
+        time.sleep(0.01)
+sys.addaudithook(hold)
+toh_cli.cli.main.main()
+"""
 
 
 def test_a_conversation_from_the_first_key_to_the_resume_line(server, monkeypatch):
@@ -67,6 +76,21 @@ def test_a_prompt_typed_before_the_view_is_up_is_sent_and_shaded_for_the_termina
         terminal.type("\x1b]11;rgb:0000/0000/0000\x07\x1b")
         terminal.expect("Interrupted")
         assert b"48;2;17;17;17" in terminal.output
+
+
+def test_the_first_frame_shows_typing_and_loses_none_of_it_even_to_a_signal(server, workspace):
+    with Terminal(*DEEPSEEK, command=(sys.executable, "-c", HELD)) as terminal:
+        terminal.expect("describe a change")
+        terminal.type("acx\x7f 世界")
+        terminal.expect("ac 世界")
+        terminal.type("\x01\x1b[Cb\x05\x1b[200~\rpasted\x1b[201~")
+        terminal.expect("ac 世界")
+        terminal.process.send_signal(signal.SIGTERM)
+        (workspace / "go").touch()
+        assert terminal.wait() == 130
+        assert terminal.echoes
+    assert (History(workspace).prompts, server.posts) == (["abc 世界\npasted"], [])
+    assert terminal.output.count(b"\x1b[?1049h") == 1
 
 
 def test_the_whole_screen_returns_after_a_suspension(server):

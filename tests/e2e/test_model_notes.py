@@ -44,7 +44,7 @@ async def test_a_resumed_chat_shows_results_the_users_command_and_the_summary_as
     async with plain_chat(mode="full", deny=["bash:rm *"]) as chat:
         for draft in ("go", "!echo 'x   y'", "/compact"):
             live = await say(chat, draft)
-        chat.show_branch()
+        await chat.show_branch()
         for shown in (live, str(chat.view.transcript)):
             assert_for_the_user(shown)
             assert "\n! echo 'x   y'" in shown

@@ -110,7 +110,7 @@ async def plain_chat(session=None, first=(), stored=True, **options):
 @asynccontextmanager
 async def started_chat(start):
     chat = create_chat(start, PlainView())
-    chat.show_branch()
+    await chat.show_branch()
     await begin(chat)
     chat.ready.set()
     async with aclosing(chat):

@@ -11,7 +11,7 @@ import pytest
 from support.chat import call, calls, says
 from support.chat_view import plain_chat, say, settled
 from support.program import KEY, needs
-from support.server import Reply
+from support.server import Reply, refusal
 from support.tools import make_files
 from support.waiting import until
 
@@ -355,6 +355,15 @@ async def test_a_preview_masks_a_key_that_was_unknown_when_it_was_stored(server,
     async with plain_chat() as chat:
         chat.submit("/resume")
         assert (await chat.view.question()).count("use [redacted]") == 2  # The title and the prompt.
+
+
+async def test_a_preview_gives_an_unanswered_prompt_no_earlier_reply(server):
+    server.play(says("Old reply."), refusal(400, "No."))
+    async with plain_chat() as chat:
+        for draft in ("first", "second", "/new"):
+            await say(chat, draft)
+        chat.submit("/resume")
+        assert (await chat.view.question()).rstrip().endswith("› second")
 
 
 async def test_check_and_attempts_apply_to_later_prompts(server):

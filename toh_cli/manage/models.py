@@ -136,6 +136,13 @@ def _one_of_each_account(providers: list[Provider], default: str) -> list[Provid
     return [each for each in providers if kept[each.key.stored_as] is each or each.table.models]
 
 
+def model_named(settings: Settings, name: str) -> ListedModel | None:
+    """The one usable model with that id or, failing that, any provider's with that `PROVIDER/MODEL`."""
+    usable = [each for each in list_models(settings) if name in (each.reference, each.model.id)]
+    named = usable or [each for each in list_models(settings, everything=True) if each.reference == name]
+    return named[0] if len(named) == 1 else None
+
+
 def use_model(reference: str) -> list[Note]:
     """Make `PROVIDER/MODEL` the default. Returns what the user should be told."""
     provider_id, model = split_model(reference)

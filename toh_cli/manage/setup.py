@@ -29,6 +29,7 @@ from toh_cli.net.client import HttpClient
 from toh_cli.providers.model_registry import typo_notes
 from toh_cli.providers.oauth import AuthPrompt
 from toh_cli.providers.provider import CUSTOM, Provider, find_provider
+from toh_cli.providers.resolve import choose_model
 
 T = TypeVar("T")
 
@@ -135,6 +136,11 @@ async def choose_local_server(prompter: Prompter) -> Json | None:
     return await prompter.choose("Servers on this machine", answers)
 
 
+async def add_local_server(prompter: Prompter) -> str | None:
+    fields = await choose_local_server(prompter)
+    return await add(prompter, draft_provider(suggested_name(fields), fields)) if fields else None
+
+
 async def name_and_add(prompter: Prompter, fields: Json, key: Secret | None = None) -> str | None:
     help, check = ["Its models are then called NAME/MODEL."], partial(check_new_id, prompter.settings)
     id = await prompter.text("A name for it", help, check, default=suggested_name(fields))
@@ -228,6 +234,15 @@ async def ask_missing_keys(prompter: Prompter, providers: Iterable[Provider]) ->
         if key := _parse_key(typed):
             keys[provider.id] = key
     return keys
+
+
+def lacks_default(settings: Settings) -> bool:
+    """Whether no default model is saved, or its provider is gone or disabled."""
+    try:
+        choose_model(settings, None, None)
+    except TohError:
+        return True
+    return settings.model is None
 
 
 async def select_model(prompter: Prompter, reference: str, *, as_default: bool) -> None:

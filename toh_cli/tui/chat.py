@@ -318,15 +318,15 @@ class Chat:
 
         self.tasks.start(start())
 
-    def switch_to(self, session: Session, *, as_at_start: bool = False) -> None:
+    async def switch_to(self, session: Session, *, as_at_start: bool = False) -> None:
         self.agent.switch_session(session, as_at_start=as_at_start)
         self.title = Title(self)
-        self.show_branch()
+        await self.show_branch()
 
-    def show_branch(self) -> None:
+    async def show_branch(self) -> None:
         """The conversation has become another, in which there is nothing to retry."""
         self.retry_command, self._unsent, self.status.footer.speed = "", "", None
-        self.view.transcript.load(Document(session_blocks(self.agent.session)))
+        self.view.transcript.load(Document(await asyncio.to_thread(session_blocks, self.agent.session)))
 
     # Telling and asking the user
 

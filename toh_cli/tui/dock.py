@@ -57,10 +57,7 @@ class Pane(Widget):
             self.refresh(*changed)
 
     def render_line(self, y: int) -> Strip:
-        row = self._rows[y] if y < len(self._rows) else BLANK
-        if row.band:
-            return self._transcript.paint(row, self.size.width)
-        return Strip(row.spans).adjust_cell_length(self.size.width).apply_style(self.rich_style)
+        return self._transcript.paint(self._rows[y] if y < len(self._rows) else BLANK, self.size.width)
 
 
 class Dock(VerticalGroup):
@@ -102,12 +99,8 @@ class Dock(VerticalGroup):
         if question := self.question:
             # A click that only brings the window forward must not answer, nor take Enter from the draft.
             row = click.screen_y - self._above.region.y - self._first_choice_row
-            if (
-                row >= 0
-                and (click.chain == 2 or not self.editor.text)
-                and question.point_at(row)
-                and click.chain == 2
-            ):
+            is_double = click.chain == 2
+            if row >= 0 and (is_double or not self.editor.text) and question.point_at(row) and is_double:
                 self.app.post_message(events.Key("enter", None))
         elif row < 0:
             return

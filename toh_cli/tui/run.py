@@ -33,7 +33,7 @@ from toh_cli.sessions.session import Session
 from toh_cli.tui import ChatStart, check_theme
 from toh_cli.tui.document import Document, Viewport, session_blocks
 from toh_cli.tui.drawing import BLANK, IDLE_PROMPT, PROMPT_MARK, filled, rule
-from toh_cli.tui.status import FooterInfo, footer_rows
+from toh_cli.tui.status import FooterInfo, current_branch, footer_rows
 
 if TYPE_CHECKING:
     from toh_cli.tui.app import ChatApp
@@ -130,7 +130,7 @@ class FirstFrame:
     def __init__(self, root: Path, session: Session) -> None:
         self.document = Document(session_blocks(session))
         self.shell_mode = termios.tcgetattr(_STDIN)
-        self._footer = FooterInfo(folder=root)
+        self._footer = FooterInfo(folder=root, branch=current_branch(root))
         self._typed = b""
 
     def __enter__(self) -> Self:
@@ -166,8 +166,10 @@ class FirstFrame:
     def _draw(self, prefix: str = "") -> None:
         columns, lines = shutil.get_terminal_size()
         width, draft = max(columns - 2, 12), plain_draft(self._typed)
-        cursor = [literal(draft), Segment(" ", MATCH)] if draft else [Segment(IDLE_PROMPT, MUTED)]
-        editor = wrap(cursor, width, PROMPT_MARK)[-max(lines // 3, 1) :]
+        placeholder = [Segment(IDLE_PROMPT[0], MATCH), Segment(IDLE_PROMPT[1:], MUTED)]  # Under the cursor.
+        editor = wrap([literal(draft), Segment(" ", MATCH)] if draft else placeholder, width, PROMPT_MARK)[
+            -max(lines // 3, 1) :
+        ]
         dock = [BLANK, rule(width), *editor, rule(width), *footer_rows(self._footer, width)]
         viewport = Viewport(self.document)
         viewport.resize(width - 1, max(lines - len(dock), 0))

@@ -161,7 +161,7 @@ async def rewind(chat: Chat, _: str) -> None:
             else ""
         )
     await chat.agent.rewind(prompt.turn)
-    chat.show_branch()
+    await chat.show_branch()
     chat.note(f"Went back {plural(len(turns), 'turn')}.{done} /tree leads forward again.")
     chat.restore_drafts(chat.pastes.draft_of(prompt))
 
@@ -191,7 +191,7 @@ async def tree(chat: Chat, query: str) -> None:
     if (done := await _switch_files(chat, title, path, turns.turns.keys() - path)) is None:
         return
     chat.agent.switch_branch(chosen)
-    chat.show_branch()
+    await chat.show_branch()
     chat.note(f"The conversation continues from here.{done}")
 
 

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
+from itertools import takewhile
 
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import AssistantMessage, Message, UserMessage
@@ -31,7 +32,7 @@ _AGES = ((86_400 * 365, "y"), (86_400 * 30, "mo"), (86_400, "d"), (3600, "h"), (
 
 
 async def new(chat: Chat, _: str) -> None:
-    chat.switch_to(store.new_session(chat.root, chat.is_stored))
+    await chat.switch_to(store.new_session(chat.root, chat.is_stored))
 
 
 async def resume(chat: Chat, query: str, *, as_at_start: bool = False) -> None:
@@ -44,7 +45,7 @@ async def resume(chat: Chat, query: str, *, as_at_start: bool = False) -> None:
     if info := named or await chat.view.open(SessionPicker(chat, others, query)):
         root = chat.root
         session = await asyncio.to_thread(store.open_session, info.id, root, chat.is_stored)
-        chat.switch_to(session, as_at_start=as_at_start)
+        await chat.switch_to(session, as_at_start=as_at_start)
         if info.folder != str(root):
             notice = f"This session began in {info.folder}. Its tools now work in this folder."
             chat.note(NoticeBlock(notice, "!"))
@@ -99,10 +100,11 @@ def _preview(redactor: Redactor, info: SessionInfo, width: int) -> list[Row]:
         newest_first = store.read_session(info).context[::-1]
     except (TohError, OSError) as error:
         return rows_of([TextBlock(str(error))], width)
-    prompt = next((each.text for each in newest_first if isinstance(each, UserMessage) and each.text), "")
+    prompt = next((each for each in newest_first if isinstance(each, UserMessage) and each.text), None)
+    reply = _last_reply(takewhile(lambda each: each is not prompt, newest_first))
     blocks = [
-        PromptBlock(one_line(redactor.redact(prompt), _MAX_PROMPT_PREVIEW)),
-        AnswerBlock(redactor.redact(_last_reply(newest_first))[:_MAX_REPLY_PREVIEW]),
+        PromptBlock(one_line(redactor.redact(prompt.text if prompt else ""), _MAX_PROMPT_PREVIEW)),
+        AnswerBlock(redactor.redact(reply)[:_MAX_REPLY_PREVIEW]),
     ]
     return rows_of(blocks, width)
 
@@ -122,7 +124,7 @@ async def fork(chat: Chat, title: str) -> None:
     if not original.context:
         chat.flash("There is nothing to fork yet")
         return
-    chat.switch_to(await asyncio.to_thread(store.fork_session, original, chat.is_stored))
+    await chat.switch_to(await asyncio.to_thread(store.fork_session, original, chat.is_stored))
     await chat.title.set(title or f"{old_title or chat.status.title} (fork)")
     how_to_return = f" The original stays as it was: /resume {original.id}" if original.is_stored else ""
     chat.note(f"This is now a fork.{how_to_return}")

@@ -5,17 +5,15 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from toh_cli.config.settings import Settings, looks_like_key
+from toh_cli.config.settings import looks_like_key
 from toh_cli.core.errors import TohError
 from toh_cli.core.text import plural
 from toh_cli.manage import setup as flow
 from toh_cli.manage.import_sources import PROGRAMS
 from toh_cli.manage.importing import ImportPlan, PlannedProvider, apply_import, plan_import
-from toh_cli.manage.models import ListedModel, ProviderInfo, list_models, list_providers
-from toh_cli.manage.providers import draft_provider, suggested_name
+from toh_cli.manage.models import ListedModel, ProviderInfo, list_providers, model_named
 from toh_cli.providers.auth import usable_providers
 from toh_cli.providers.presets import FIRST_RUN, PRESETS, VENDOR_ALIASES
-from toh_cli.providers.resolve import choose_model
 from toh_cli.render.rows import BAD, GOOD, MUTED, WARNING
 from toh_cli.render.setup import planned_key
 from toh_cli.tui.chat import Chat, preflight_error
@@ -66,7 +64,7 @@ async def model(chat: Chat, typed: str) -> None:
         await setup(chat, "")
         return
     picker = ModelPicker(chat, "Model", _MODEL_KEYS, query=typed)
-    if not (chosen := (_named(settings, typed) if typed else None) or await picker.pick()):
+    if not (chosen := (model_named(settings, typed) if typed else None) or await picker.pick()):
         return
     is_usable = any(each.id == chosen.provider for each in usable)
     if provider := chosen.provider if is_usable else await flow.connect(ChatPrompter(chat), chosen.provider):
@@ -75,26 +73,9 @@ async def model(chat: Chat, typed: str) -> None:
         )
 
 
-def _named(settings: Settings, typed: str) -> ListedModel | None:
-    """The one usable model with that id or, failing that, any provider's with that `PROVIDER/MODEL`."""
-    usable = [each for each in list_models(settings) if typed in (each.reference, each.model.id)]
-    named = usable or [each for each in list_models(settings, everything=True) if each.reference == typed]
-    return named[0] if len(named) == 1 else None
-
-
-def _lacks_default(chat: Chat) -> bool:
-    """Whether no default model is saved, or its provider is gone or disabled."""
-    settings = chat.agent.settings
-    try:
-        choose_model(settings, None, None)
-    except TohError:
-        return True
-    return settings.model is None
-
-
 async def _log_in(chat: Chat, id: str) -> bool:
     """Goes on to the choice of a model, unless the chat now has one that works."""
-    had_model, as_default = bool(current_model(chat)), _lacks_default(chat)
+    had_model, as_default = bool(current_model(chat)), flow.lacks_default(chat.agent.settings)
     ready = await flow.authenticate(ChatPrompter(chat), id)
     if ready and (not had_model or preflight_error(chat.agent)):
         await _start_with(chat, ready, as_default=as_default)
@@ -102,7 +83,7 @@ async def _log_in(chat: Chat, id: str) -> bool:
 
 
 async def _connect(chat: Chat, page: Callable[[Chat], Page], message: Outcome | None = None) -> None:
-    as_default = _lacks_default(chat)
+    as_default = flow.lacks_default(chat.agent.settings)
     if provider := await run_page(chat, partial(page, chat), message):
         await _start_with(chat, str(provider), as_default=as_default)
 
@@ -133,15 +114,15 @@ def connect_page(chat: Chat, title: str = "Choose a provider") -> Page:
             [Item(partial(flow.add_at_url, prompter, typed), "Use this URL", typed)] if ":" in typed else []
         )
 
-    async def add_local_server() -> str | None:
-        fields = await flow.choose_local_server(prompter)
-        return await flow.add(prompter, draft_provider(suggested_name(fields), fields)) if fields else None
-
     own = partial(Item, group="Your own")
     items = [
         *(item(id, "") for id in first),
         own(partial(flow.add_at_url, prompter), "Paste a URL", "Any compatible endpoint"),
-        own(add_local_server, "Find a local server", "Ollama, LM Studio, llama.cpp, vLLM"),
+        own(
+            partial(flow.add_local_server, prompter),
+            "Find a local server",
+            "Ollama, LM Studio, llama.cpp, vLLM",
+        ),
         own(partial(import_providers, chat), "Import", "From Claude Code, Codex and others"),
         *(item(id, "More providers") for id in known if id not in first),
     ]
