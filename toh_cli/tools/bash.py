@@ -90,6 +90,8 @@ class BashTool(Tool[BashArguments]):
         return "read" if is_plain and is_plain_read(as_text(arguments.get("command", ""))) else cls.kind
 
     async def run(self, arguments: BashArguments, context: ToolContext) -> ToolResult:
+        from toh_cli.tools.shown_files import PrintedFiles
+
         command = arguments.command
         if not command.strip() or "\0" in command:
             raise ToolError("The command is empty or holds a NUL character.")
@@ -104,6 +106,7 @@ class BashTool(Tool[BashArguments]):
             return await _start_job(jobs.add(shown, process), run, context)
         timeout = min(arguments.timeout or _DEFAULT_TIMEOUT, MAX_TIMEOUT)
         try:
+            printed_files = PrintedFiles(shown, context)  # Found while the command runs.
             if not context.can_background:
                 await process.wait(timeout)
             elif not await jobs.in_foreground(process.wait(timeout)):
@@ -114,7 +117,7 @@ class BashTool(Tool[BashArguments]):
             await (process.drain(_DRAIN_SECONDS) if in_time else process.end(GRACE))
             if process.has_survivors():  # A helper, such as esbuild, can end just after its parent.
                 await asyncio.sleep(_DRAIN_SECONDS)
-        except asyncio.CancelledError:
+        except BaseException:
             await process.end(_CANCEL_GRACE)
             context.partial_output = output.text()
             await run.finish()
@@ -135,7 +138,7 @@ class BashTool(Tool[BashArguments]):
             state=state or ("in the sandbox" if explained and process.exit_code else ""),
             status="ok" if in_time and not process.exit_code else "error",
             exit_code=process.exit_code if in_time else None,
-            seen=_files_shown(shown, text, context),
+            seen=printed_files.seen_in(text) or None,
         )
 
 
@@ -355,14 +358,6 @@ def _job_result(
         status="error" if job.exit_code else "ok",
         exit_code=job.exit_code,
     )
-
-
-def _files_shown(command: str, output: str, context: ToolContext) -> dict[str, str] | None:
-    if not re.search(r"(?<![\w-])(cat|nl|head|tail|sed) ", command):
-        return None
-    from toh_cli.tools.shown_files import shown_files
-
-    return shown_files(command, output, context) or None
 
 
 def _release(process: Process, command: str, jobs: Jobs) -> tuple[list[str], str]:

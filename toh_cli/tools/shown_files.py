@@ -16,24 +16,34 @@ _LINE_NUMBER = r"(?m)^ *\d+\t|^ {7}$"  # As `cat -n` and `nl` print it.
 _MAX_FILES = 100
 
 
-def shown_files(command: str, output: str, context: ToolContext) -> dict[str, str]:
-    """Their digests, by real path. The text must be there as it is now, so a cut or a mask rules it out."""
-    seen, output = {}, output.replace("\ufeff", "")
-    for name in islice(_named_files(command, context.cwd), _MAX_FILES):
-        with suppress(OSError, ToolError, UnicodeError):
-            with open_regular(path := context.resolve(str(name))) as file:
-                data = file.read(2 * MAX_OUTPUT_BYTES)
-            text = data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
-            is_shown = any(f"\n{text}\n" in f"\n{view}\n" for view in _views(command, output))
-            if is_shown and len(data) < 2 * MAX_OUTPUT_BYTES:
-                seen[str(path)] = digest(data)
-    return seen
+class PrintedFiles:
+    """Those that a command may print, or write from a here-document."""
 
+    def __init__(self, command: str, context: ToolContext) -> None:
+        self._command = command
+        self._paths: list[Path] = []
+        if any(f"{program} " in command for program in _PRINTERS):
+            for name in islice(_named_files(command, context.cwd), _MAX_FILES):
+                with suppress(OSError, ToolError):
+                    self._paths.append(context.resolve(str(name)))
 
-def _views(command: str, output: str) -> Iterator[str]:
-    yield output
-    yield command  # A here-document is known too.
-    yield re.sub(_LINE_NUMBER, "", output)
+    def seen_in(self, output: str) -> dict[str, str]:
+        """Digests, by real path. The text must be there as it is now, so a cut or a mask rules it out."""
+        seen, output = {}, output.replace("\ufeff", "")
+        for path in self._paths:
+            with suppress(OSError, ToolError, UnicodeError):
+                with open_regular(path) as file:
+                    data = file.read(2 * MAX_OUTPUT_BYTES)
+                text = data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+                is_shown = any(f"\n{text}\n" in f"\n{view}\n" for view in self._views(output))
+                if is_shown and len(data) < 2 * MAX_OUTPUT_BYTES:
+                    seen[str(path)] = digest(data)
+        return seen
+
+    def _views(self, output: str) -> Iterator[str]:
+        yield output
+        yield self._command
+        yield re.sub(_LINE_NUMBER, "", output)
 
 
 def _named_files(script: str, root: Path) -> Iterator[Path]:
