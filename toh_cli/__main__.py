@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 
-_ALLOCATIONS_PER_COLLECTION = 50_000  # At the default of 700, imports alone set off a hundred collections.
+_ALLOCATIONS_PER_COLLECTION = 80_000  # More than a one-shot turn makes. The default is 700.
 
 
 def main() -> None:

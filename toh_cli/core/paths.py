@@ -246,7 +246,7 @@ def trusted_path(root: Path) -> str:
     """PATH without the folders of the workspace, such as `.venv/bin`, where the model can put a program."""
 
     def is_outside(folder: str) -> bool:
-        return not any(Path(each).is_relative_to(root) for each in (folder, os.path.realpath(folder)))
+        return not any(is_within(each, root) for each in (Path(folder), real_path(folder)))
 
     folders = (each for each in os.get_exec_path() if os.path.isabs(each) and is_outside(each))
     return os.pathsep.join(folders) or os.defpath
