@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -226,13 +226,11 @@ class _History:
 
     def new_versions(self, policy: PathPolicy, named: Iterable[str]) -> Iterator[tuple[Path, bytes]]:
         """The files that no earlier call gave. `named` are wanted in any case, each as `REVISION:PATH`."""
-
-        @cache
-        def is_secret(path: bytes) -> bool:
-            return policy.is_secret(self._repository / os.fsdecode(path)) and not path.endswith(b".pub")
-
         files = (*self._staged_files(), *self._committed_files())
-        new = {(blob, path) for ids, path in files if is_secret(path) for blob in ids.split()} - self._seen
+        top = os.path.join(self._repository, "")
+        names = {top + os.fsdecode(path): path for path in {path for _, path in files}}
+        secret = {names[name] for name in policy.secret_among(names) if not name.endswith(".pub")}
+        new = {(blob, path) for ids, path in files if path in secret for blob in ids.split()} - self._seen
         self._seen |= new
         new |= {(name, name.rpartition(b":")[2]) for name in map(os.fsencode, named)}
         return self._contents(list(new))

@@ -241,6 +241,12 @@ class PathPolicy:
     def is_secret(self, path: Path) -> bool:
         return self._is_secret_itself(path) or bool(self.secret_links(path))
 
+    def secret_among(self, paths: Iterable[str]) -> Iterator[str]:
+        """For many paths. Ruling most out as text is several times as fast as `is_secret`."""
+        known = (*self._private_prefixes, *(f"{path}/" for path in tuple(self._secret_links)))
+        likely = (path for path in paths if _is_guarded(path) or f"{path}/".startswith(known))
+        return (path for path in likely if self.is_secret(Path(path)))
+
     def is_in_workspace(self, path: Path) -> bool:
         return any(is_within(path, root) for root in self.roots)
 
