@@ -49,7 +49,7 @@ _SUCCESS_WARNING = (
 
 
 class SandboxWarmUp(Hooks):
-    """Does the slow part of confining a command while the model thinks."""
+    """Does the slow part of confining a command, and of masking its output, while the model thinks."""
 
     runs_in_subagents = False
 
@@ -71,7 +71,9 @@ class SandboxWarmUp(Hooks):
             self._timer.cancel()
 
     def _start(self, turn: TurnContext) -> None:
-        asyncio.get_running_loop().run_in_executor(None, turn.workspace.sandbox(turn.permissions).prepare)
+        loop, workspace = asyncio.get_running_loop(), turn.workspace
+        loop.run_in_executor(None, workspace.sandbox(turn.permissions).prepare)
+        loop.run_in_executor(None, workspace.result_redactor.warm_up, turn.permissions.policy)
 
 
 class CacheMissDetector(Hooks):

@@ -5,6 +5,7 @@ import base64
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from toh_cli.core.errors import ToolError
@@ -65,6 +66,11 @@ class ResultRedactor:
         if session not in self._sessions:
             self._sessions.add(session)
             self._masked_labels.update(*(_labels(m.output) for m in messages if isinstance(m, ToolResult)))
+
+    def warm_up(self, policy: PathPolicy) -> None:
+        """Do now what the next call would wait for. It blocks, and leaves a failure to that call."""
+        with suppress(OSError):
+            self._sources.update(policy, "", "", ())
 
     async def prepare(self, policy: PathPolicy, call: str) -> None:
         """Before a call, read what it could print and then remove. The rest can wait until it has run."""
