@@ -36,6 +36,19 @@ async def test_a_prompt_is_answered_and_the_footer_learns_its_figures(server):
     assert footer.cost > 0
 
 
+async def test_the_footer_names_the_model_that_a_command_has_chosen_while_its_turn_runs(server, home):
+    (home / "commands").mkdir()
+    (home / "commands/quick.md").write_text("---\nmodel: deepseek-official/deepseek-flash\n---\nBe quick.")
+    server.play(ENDLESS)
+    async with plain_chat() as chat:
+        chat.submit("/quick")
+        await until(lambda: server.posts)
+        assert chat.status.footer.model == "deepseek-flash"
+        chat.interrupt()
+        await settled(chat)
+        assert chat.status.footer.model == "deepseek-v4-pro"
+
+
 async def test_steering_joins_the_next_step_and_a_follow_up_opens_the_next_turn(server):
     server.play(TOUCH, says("Done."), says("Next."))
     async with plain_chat() as chat:

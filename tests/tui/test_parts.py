@@ -110,8 +110,7 @@ def test_iterm_goes_without_the_kitty_protocol_unless_the_user_chose():
 
 def test_textual_has_the_private_names_that_the_chat_uses_and_needs_no_more_of_its_palette():
     source = "".join(file.read_text() for file in Path(textual.__file__).parent.glob("*.py"))
-    for used in ("app._disable_tooltips:", "app._disable_notifications:", "app._handle_exception(error)"):
-        assert used in source
+    assert "app._handle_exception(error)" in source
     imported = ", ".join(re.findall(r"(?m)^from textual\.command import (.*)", source)).split(", ")
     assert set(imported) == set(_PALETTE_NAMES.split())
 

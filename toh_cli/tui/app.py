@@ -83,7 +83,6 @@ class ChatApp(App[None], inherit_bindings=False):
         self.dock: Dock = Dock(self.chat)
         self.keyboard: Keyboard = Keyboard(self, self.chat, self.dock)
         self._settings, self._captures_mouse = settings, settings.mouse
-        self._disable_tooltips = self._disable_notifications = True  # Each would be one more widget to style.
         self.theme_name = settings.theme
         self._styled_with = self.theme
         self.stylesheet.set_variables(self.get_css_variables())

@@ -148,7 +148,9 @@ class Status:
         """Follow a turn. Returns whether the footer has changed."""
         if self.activity:
             self.activity.update(event)
-        if type(event) is events.StepFinished:
+        if type(event) is events.TurnStarted and event.model != self.footer.model:
+            self.refresh()  # A command has chosen another model for its turn.
+        elif type(event) is events.StepFinished:
             self.footer.speed = event.output / event.seconds if event.seconds > _MIN_TIMED_STEP else None
         elif self.footer.mode == self._agent.mode:  # An approval can switch it.
             return False
