@@ -123,6 +123,13 @@ async def test_a_plan_that_nobody_approves_is_no_pass(server):
     assert (end.error.reason, end.text, end.check.ok, end.check.runs) == ("CHECK_FAILED", "A plan.", False, 0)
 
 
+async def test_a_check_waits_while_the_planning_can_go_on(server):
+    server.play(says("Which database?"))
+    async with new_agent(check=CHECK, review_plan=lambda _: None) as agent:
+        end = await agent.run("/plan fix it")
+    assert (end.ok, end.check) == (True, None)
+
+
 async def test_caches_and_the_same_content_are_no_change(server, workspace):
     cache = "mkdir tests/__pycache__ tests/.pytest_cache; touch tests/__pycache__/a.pyc"
     server.play(runs(f"echo 42 | tee answer tests/expected; {cache}", workspace), says("done"))

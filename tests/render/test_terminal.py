@@ -112,6 +112,11 @@ def test_the_models_questions_and_plan_are_answered_on_the_terminal(server, work
     assert os.listdir(workspace) == ["a"]
 
 
+def test_a_plan_that_was_sent_back_does_not_pass_for_a_check(server):
+    server.play(calls(call("exit_plan_mode", plan="Its own")), says("As you wish."))
+    assert "no plan was approved" in on_terminal("--check", "true", "/plan it", keys=[b"not now\n"], status=6)
+
+
 def test_a_rule_can_last_for_the_session_or_be_edited_and_the_mode_can_change(server, workspace):
     writes = [call("write", path=name, content="x") for name in ("a", "a", "b.md", "c.md", "d", "e")]
     server.play(*map(calls, writes), says("Done"))

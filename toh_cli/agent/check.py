@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from toh_cli.agent.checkpointer import Checkpointer
 from toh_cli.agent.denied_files import DeniedFiles
 from toh_cli.agent.turn import Hooks, TurnContext
-from toh_cli.core.errors import TohError, ToolDenied, suggest
+from toh_cli.core.errors import TohError, ToolDenied, suggest, unapproved_plan_error
 from toh_cli.core.events import ApprovalRequest, CheckFinished, CheckResult, CheckStarted, Emit
 from toh_cli.core.messages import (
     CHECK_CALL,
@@ -112,16 +112,16 @@ class Check(Hooks):
 
     async def after_turn(self, turn: TurnContext) -> None:
         changed = await self._changed_files(turn)
-        if self._is_required or changed or await self._checkpointer.has_changes(turn):
+        # Planning can take several turns where somebody can approve, and the check is for the work after it.
+        is_due = self._is_required and not (turn.permissions.is_planning and turn.tools.get("exit_plan_mode"))
+        if is_due or changed or await self._checkpointer.has_changes(turn):
             tests = list(_changed_tests(changed, self._command))
             result = CheckResult(self._command, self._has_passed, self.runs, tests)
             turn.check = turn.redactor.redact_content(result)
         await self._record_denied(turn, changed)
         if turn.check and not self._has_passed:  # If the turn has failed already, that error stands.
             if turn.permissions.is_planning:
-                message = "The check did not run, since no plan was approved."
-                hint = suggest("Approve a plan, or plan with {}.", "no --check", "/check off")
-                raise TohError("CHECK_FAILED", message, hint)
+                raise unapproved_plan_error()
             raise TohError("CHECK_FAILED", "The check did not run on the turn's changes.", "Try again.")
 
     async def _changed_files(self, turn: TurnContext) -> _Changes:

@@ -249,6 +249,11 @@ class TohError(Exception):
         return self
 
 
+def unapproved_plan_error() -> TohError:
+    message = "The check did not run, since no plan was approved."
+    return TohError("CHECK_FAILED", message, "Approve a plan, or plan without a check.")
+
+
 def explain(error: Exception) -> TohError:
     """The error to show for anything that reaches the top of a command or a turn."""
     match error:
