@@ -60,6 +60,8 @@ class ResultRedactor:
         self._sources = SecretSources(root, guarded_files, self._secrets.add)
         self._masked_labels: set[str] = set()  # The word before each mask that the model has been shown.
         self._sessions: set[str] = set()
+        # A result is masked again once its call has ended, and mostly nothing has been learnt by then.
+        self._last_clean: object = None
 
     def recall(self, session: str, messages: Iterable[Message]) -> None:
         """Take note of the masks that a resumed conversation holds."""
@@ -89,7 +91,11 @@ class ResultRedactor:
 
     def redact(self, text: str) -> str:
         """No line break is ever masked, so lines keep their numbers."""
+        state = (text.rstrip("\n"), self._keys.keys, self._secrets.count)
+        if state == self._last_clean:
+            return text
         spans = self.find(text)
+        self._last_clean = None if spans else state
         self._masked_labels.update(_label(text, start) for start, _ in spans)
         return mask_spans(text, spans)
 
@@ -139,6 +145,7 @@ class _KnownSecrets:
     """
 
     def __init__(self) -> None:
+        self.count = 0
         self._values: dict[int, set[SecretValue]] = {}  # By the first word, and under 0 if there is none.
         # By a fragment's first word: the fragment, and the secret that it is from.
         self._fragments: dict[int, list[tuple[bytes, bytes]]] = {}
@@ -147,7 +154,9 @@ class _KnownSecrets:
         for value in values:
             start = value.text.encode("ascii", "replace")[:_SIZE]
             alike = self._values.setdefault(_words(start)[0] if len(start) == _SIZE else 0, set())
-            if value not in alike and not value.only_after:
+            if value in alike:
+                continue
+            if not value.only_after:
                 secret = value.text.encode(errors="replace")
                 parts = _random_parts(value.text) if len(self._fragments) < _MAX_FRAGMENTS else ()
                 for fragment in {
@@ -155,6 +164,7 @@ class _KnownSecrets:
                 }:
                     self._fragments.setdefault(_words(fragment)[0], []).append((fragment, secret))
             alike.add(value)
+            self.count += 1
 
     def find_whole(self, text: str) -> Iterator[Span]:
         if len(self._values) <= _MAX_SEARCHES:

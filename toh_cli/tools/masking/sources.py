@@ -301,7 +301,8 @@ def _words(call: str) -> list[str]:
 def _existing(words: list[str], folder: str) -> Iterator[str]:
     """What the words could mean to a shell in `folder`."""
     for word in words:
-        if os.path.lexists(path := os.path.join(folder, os.path.expanduser(os.path.expandvars(word)))):
+        name = os.path.expanduser(os.path.expandvars(word)) if word[0] == "~" or "$" in word else word
+        if os.path.lexists(path := os.path.join(folder, name)):
             yield path
         elif 0 < path.count("*") < 4:
             yield from islice(glob.iglob(path), _MAX_NAMED_FILES)
