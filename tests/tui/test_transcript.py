@@ -78,6 +78,17 @@ async def test_deltas_reach_the_screen_by_themselves_and_then_nothing_runs():
         assert host.view._throttle._timer is None
 
 
+async def test_rows_that_are_laid_out_for_a_part_of_the_screen_are_then_all_painted(monkeypatch):
+    async with opened([user("go")]) as host:
+        await host.pilot.pause()
+        for event in (TextDelta("The answer."), TurnResult()):
+            host.view.show(event)
+        host.view._painter, refreshed = None, []
+        monkeypatch.setattr(host.view, "refresh", lambda *regions, **_: refreshed.append(regions))
+        host.view.render_lines(Region(0, 9, 40, 1))
+        await until(lambda: () in refreshed)
+
+
 async def test_it_follows_new_text_only_while_at_the_bottom():
     async with opened() as host:
         host.show(*items(range(30)))

@@ -209,6 +209,7 @@ class Dock(VerticalGroup):
         if self._input.display != (wanted := dialog is None or bool(question or dialog.field)):
             self._input.display = wanted
             self.screen.set_focus(self.editor if wanted else None)
+            self.call_after_refresh(self.screen.refresh)  # Textual can miss what a hidden widget has moved.
 
     def _editor_rows(self, width: int, height: int) -> Layout:
         status = self._status

@@ -48,13 +48,14 @@ class _Painted(NamedTuple):
 class Transcript(ScrollView, can_focus=False):
     """It draws its own rows edge to edge, so give it a margin rather than padding or a border."""
 
+    # The scrollbar is removed, and not made invisible. For an invisible one Textual lays the screen out
+    # again without painting it, and then finds nothing to paint when the layout really changes.
     DEFAULT_CSS = """
     Transcript {
         height: 1fr;
-        overflow: hidden scroll;
+        overflow: hidden hidden;
         scrollbar-size-vertical: 1;
-        scrollbar-visibility: hidden;
-        &.-scrolled { scrollbar-visibility: visible; }
+        &.-scrolled { overflow-y: scroll; }
     }
     """
 
@@ -151,10 +152,15 @@ class Transcript(ScrollView, can_focus=False):
         self._draw()
         return match is not None
 
+    @property
+    def allow_vertical_scroll(self) -> bool:
+        return True  # A selection that reaches an edge scrolls, also while there is no scrollbar.
+
     def render_lines(self, crop: Region) -> list[Strip]:
         # The base class would pad, filter and copy every row again for each frame.
         if self._painter is None or self._drawn_size != self.size:
             self._lay_out()
+            self.call_next(self.refresh)  # Any row can have changed, and this paint may cover only some.
         return [painted.strip.crop(crop.x, crop.right) for painted in self._painted[crop.y : crop.bottom]]
 
     def render_line(self, y: int) -> Strip:
@@ -298,5 +304,6 @@ class Transcript(ScrollView, can_focus=False):
         self.set_reactive(Widget.virtual_size, Size(self._document.width, total))
         self.set_reactive(Widget.scroll_y, above + self.scroll_y - round(self.scroll_y))
         self.set_reactive(Widget.scroll_target_y, above)
-        self.vertical_scrollbar.window_virtual_size = total
-        self.vertical_scrollbar.position = above
+        if not self.following:
+            bar = self.vertical_scrollbar
+            bar.window_size, bar.window_virtual_size, bar.position = self._viewport.height, total, above
