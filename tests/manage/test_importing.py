@@ -199,6 +199,39 @@ def test_the_usable_key_is_found_beside_what_is_not(cli, home, source, files):
     assert (row["has_secret"], files_holding(home, KEY)) == (True, ["credentials.json"])
 
 
+@pytest.mark.parametrize(
+    ("source", "file", "content", "field"),
+    [
+        (
+            "codex",
+            ".codex/config.toml",
+            f'[model_providers.a]\nbase_url = ["{URL}"]',
+            "model_providers.a.base_url",
+        ),
+        ("codex", ".codex/config.toml", f'[[model_providers.a]]\nbase_url = "{URL}"', "model_providers.a"),
+        (
+            "opencode",
+            ".config/opencode/opencode.json",
+            {"provider": {"openai": {"options": {"baseURL": {"url": URL}, "apiKey": KEY}}}},
+            "provider.openai.options.baseURL",
+        ),
+        ("pi", ".pi/agent/models.json", {"providers": {"a": PI | {"models": ["big"]}}}, "providers.a.models"),
+        (
+            "claude-code",
+            ".claude/settings.json",
+            {"env": {"ANTHROPIC_BASE_URL": [URL], "ANTHROPIC_API_KEY": KEY}},
+            "env.ANTHROPIC_BASE_URL",
+        ),
+    ],
+)
+def test_a_field_of_the_wrong_type_is_named_and_its_key_goes_to_no_other_host(
+    cli, source, file, content, field
+):
+    write({file: content})
+    assert f"{file}: {field}: Expected" in cli("providers", "import", source, "--yes", status=2).err
+    assert not load_settings().providers
+
+
 def test_what_cannot_work_yet_does_not_become_the_default(cli):
     write({".claude/settings.json": {"env": {"ANTHROPIC_AUTH_TOKEN": "sk-ant-oat1"}}})
     assert "subscription token" in cli("providers", "import", "claude-code", "--yes").err

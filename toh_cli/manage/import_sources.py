@@ -1,5 +1,7 @@
 """The providers in other programs' files. A command in those is never run, and a sign-in is never read."""
 
+from __future__ import annotations
+
 import os
 import re
 import sqlite3
@@ -21,7 +23,6 @@ from toh_cli.core.options import THINKING_LEVELS, WireApi
 from toh_cli.core.paths import claude_dir, codex_dir
 from toh_cli.core.secrets import Secret
 from toh_cli.core.text import without_comments
-from toh_cli.providers.discovery import count_at, list_at, typed_at
 from toh_cli.providers.models_dev import WIRE_OF_PACKAGE
 from toh_cli.providers.route import KEY_HEADERS
 
@@ -40,6 +41,63 @@ class FoundProvider(Struct, frozen=True):
     name: str
     fields: Json  # The keys of a `[providers.NAME]` table.
     key: Secret | None = None
+
+
+class _Table(Struct, frozen=True):
+    """Part of a program's settings. A field can be missing, but one of the wrong type is an error.
+
+    To pass over a malformed URL would send its key to the vendor's own host.
+    """
+
+    data: Json
+    source: str
+    place: str = ""  # The keys that lead to it, each with a dot.
+
+    @classmethod
+    def parse(cls, data: bytes | str | None, source: str, *, toml: bool = False) -> _Table:
+        return cls(parse(data, Json, source, toml=toml), source)
+
+    def get(self, key: str, shape: type[T]) -> T | None:
+        value = self.data.get(key)
+        try:
+            return None if value is None else msgspec.convert(value, shape, strict=False)
+        except msgspec.ValidationError as error:
+            raise _unreadable(self.source, f"{self.place}{key}: {error}") from error
+
+    def text(self, *keys: str) -> str:
+        """The first that is given. Most of these programs have renamed a field at some time."""
+        return next(filter(None, (self.get(key, str) for key in keys)), "")
+
+    def count(self, key: str) -> int:
+        return max(self.get(key, int) or 0, 0)
+
+    def words(self, key: str) -> list[str]:
+        return self.get(key, list[str]) or []
+
+    def table(self, *keys: str) -> _Table:
+        """The tables under all of the keys as one. A later one wins."""
+        given = {key: table for key in keys if (table := self.get(key, Json))}
+        data = {name: value for table in given.values() for name, value in table.items()}
+        return _Table(data, self.source, f"{self.place}{'/'.join(given)}.")
+
+    def texts(self, *keys: str) -> dict[str, str]:
+        """Such as headers and variables, which can be written as numbers."""
+        table = self.table(*keys)
+        return {
+            name: str(value) if isinstance(value, int | float) else table.text(name)
+            for name, value in table.data.items()
+            if value
+        }
+
+    def tables(self) -> dict[str, _Table]:
+        return {name: self.table(name) for name in self.data}
+
+    def rows(self, key: str) -> list[_Table]:
+        rows = enumerate(self.get(key, list[Json]) or ())
+        return [_Table(row, self.source, f"{self.place}{key}[{n}].") for n, row in rows]
+
+
+_EMPTY = _Table({}, "")
 
 
 class ImportScan:
@@ -85,12 +143,12 @@ class ImportScan:
                 self.notes.append(error.message)
         return None
 
-    def keys_among(self, credentials: Json, program: str) -> dict[str, str]:
+    def keys_among(self, credentials: dict[str, _Table], program: str) -> dict[str, str]:
         """By provider, from the credentials that OpenCode or Pi has saved."""
         keys = {}
         for id, entry in credentials.items():
-            if typed_at(entry, "type", "api") in ("api", "key", "api_key"):
-                keys[id] = typed_at(entry, "key", "")
+            if entry.text("type") in ("", "api", "key", "api_key"):
+                keys[id] = entry.text("key")
             else:
                 self.leave_out(id, f"a sign-in, which only {program} may use")
         return keys
@@ -98,12 +156,12 @@ class ImportScan:
     def leave_out(self, name: str, what: str) -> None:
         self.notes.append(f"{name}: left out {what}.")
 
-    def read(self, path: Path) -> Json:
+    def read(self, path: Path) -> _Table:
         """A missing file reads as an empty one."""
         self.searched.append(path)
-        return parse(contents(path) if path.exists() else b"", Json, str(path), toml=path.suffix == ".toml")
+        return _Table.parse(contents(path) if path.exists() else b"", str(path), toml=path.suffix == ".toml")
 
-    def read_table(self, path: Path, table: str) -> list[Json]:
+    def read_records(self, path: Path, table: str) -> list[Json]:
         """The records of a table in an SQLite file, if there are both."""
         self.searched.append(path)
         if not path.exists():
@@ -146,20 +204,6 @@ def _unreadable(source: str, why: object) -> TohError:
     return TohError("CONFIG", f"Cannot read {source}: {why}.", "Nothing was imported. Fix it and try again.")
 
 
-def _text(table: object, *paths: str) -> str:
-    """The first that is given. Most of these programs have renamed a field at some time."""
-    return next(filter(None, (typed_at(table, path, "") for path in paths)), "")
-
-
-def _table(table: object, *paths: str) -> Json:
-    """Those at all of the paths, of which a later one wins."""
-    return {name: value for path in paths for name, value in typed_at(table, path, Json()).items()}
-
-
-def _texts(table: object, *paths: str) -> dict[str, str]:
-    return {name: str(value) for name, value in _table(table, *paths).items() if value}
-
-
 def _given(**fields: object) -> Json:
     return {name: value for name, value in fields.items() if value}
 
@@ -188,10 +232,10 @@ def _find_claude_code(scan: ImportScan) -> None:
     _add_claude(scan, "claude-code", *files)
 
 
-def _add_claude(scan: ImportScan, name: str, *files: Json) -> None:
+def _add_claude(scan: ImportScan, name: str, *files: _Table) -> None:
     env: dict[str, str] = {}
     for settings in files:
-        env |= _texts(settings, "env") | _given(model=_text(settings, "model"))
+        env |= settings.texts("env") | _given(model=settings.text("model"))
     url = env.get("ANTHROPIC_BASE_URL", "")
     token, key = (scan.secret(name, env.get(f"ANTHROPIC_{kind}", "")) for kind in ("AUTH_TOKEN", "API_KEY"))
     if not (url or token or key):
@@ -215,35 +259,36 @@ def _add_claude(scan: ImportScan, name: str, *files: Json) -> None:
 
 def _find_codex(scan: ImportScan) -> None:
     config = scan.read(codex_dir() / "config.toml")
-    key = _text(scan.read(codex_dir() / "auth.json"), "OPENAI_API_KEY")
-    providers, selected = _table(config, "model_providers"), _text(config, "model_provider") or "openai"
-    relays = [id for id in providers if typed_at(providers[id], "requires_openai_auth", False)]
+    key = scan.read(codex_dir() / "auth.json").text("OPENAI_API_KEY")
+    providers, selected = config.table("model_providers").tables(), config.text("model_provider") or "openai"
+    relays = [id for id, provider in providers.items() if provider.get("requires_openai_auth", bool)]
     for id in providers:
         _add_codex(scan, id, config, id, key if id in relays else "")
     # With a relay selected that takes this key, the key is the relay's and must not go to OpenAI.
     if key and "openai" not in providers and selected not in relays:
         _add_codex(scan, "openai", config, "openai", key)
-    if model := _text(config, "model"):
+    if model := config.text("model"):
         scan.default_model = (selected, model)
 
 
-def _add_codex(scan: ImportScan, name: str, config: Json, id: str, key: str) -> None:
-    provider = _table(config, "model_providers").get(id, {"base_url": config.get("openai_base_url")})
-    variable, url = _text(provider, "env_key"), _text(provider, "base_url")
-    keys = (variable and f"${{{variable}}}", _text(provider, "experimental_bearer_token"), key)
-    if url and (query := _texts(provider, "query_params")):
+def _add_codex(scan: ImportScan, name: str, config: _Table, id: str, key: str) -> None:
+    provider = config.table("model_providers").table(id)
+    url = provider.text("base_url") if provider.data else config.text("openai_base_url")
+    variable = provider.text("env_key")
+    keys = (variable and f"${{{variable}}}", provider.text("experimental_bearer_token"), key)
+    if url and (query := provider.texts("query_params")):
         url = f"{url.rstrip('/')}?{urlencode(query)}"
-    from_variables = {header: f"${{{each}}}" for header, each in _texts(provider, "env_http_headers").items()}
-    model = _text(config, "model") if id == config.get("model_provider", "openai") else ""
+    from_variables = {header: f"${{{each}}}" for header, each in provider.texts("env_http_headers").items()}
+    model = config.text("model") if id == (config.text("model_provider") or "openai") else ""
     scan.add(
         name,
         *keys,
-        name=_text(provider, "name") if name == id else None,
+        name=provider.text("name") if name == id else None,
         vendor=None if url else "openai",
         base_url=url,
-        api="chat_completions" if _text(provider, "wire_api") == "chat" else "responses",
-        auth=None if any(keys) or typed_at(provider, "requires_openai_auth", False) else "none",
-        headers=_texts(provider, "http_headers") | from_variables,
+        api="chat_completions" if provider.text("wire_api") == "chat" else "responses",
+        auth=None if any(keys) or provider.get("requires_openai_auth", bool) else "none",
+        headers=provider.texts("http_headers") | from_variables,
         models=model and {model: {}},
     )
 
@@ -254,51 +299,50 @@ _OPENCODE_VARIABLE = r"\{env:(\w+)\}"
 
 
 def _find_opencode(scan: ImportScan) -> None:
-    providers, default = Json(), ""
+    providers, default = dict[str, _Table](), ""
     for name in ("config.json", "opencode.json", "opencode.jsonc"):  # A later one wins.
         config = scan.read(_opencode_folder() / name)
-        providers |= _table(config, "provider", "providers")
-        default = _text(config, "model") or default
+        providers |= config.table("provider", "providers").tables()
+        if isinstance(chosen := config.data.get("model"), str):  # It can also be a table.
+            default = chosen
     if default:
         id, _, model = default.partition("/")
-        scan.default_model = (
-            id,
-            _text(_table(providers.get(id), "models").get(model), "modelID", "id") or model,
-        )
+        listed = providers.get(id, _EMPTY).table("models").table(model)
+        scan.default_model = (id, listed.text("modelID", "id") or model)
     data = _folder("XDG_DATA_HOME", "~/.local/share") / "opencode"
-    saved, database = scan.read(data / "auth.json"), data / "opencode.db"
-    for record in scan.read_table(database, "credential"):
+    saved, database = scan.read(data / "auth.json").tables(), data / "opencode.db"
+    for record in scan.read_records(database, "credential"):
         if record.get("active") != 0:  # A replaced key stays as an inactive record.
-            saved[str(record.get("integration_id"))] = parse(record.get("value"), Json, str(database))
+            saved[str(record.get("integration_id"))] = _Table.parse(record.get("value"), str(database))
     keys = scan.keys_among(saved, "OpenCode")
     for id in providers | keys:
-        _add_opencode(scan, id, providers.get(id, {}), keys.get(id))
+        _add_opencode(scan, id, providers.get(id, _EMPTY), keys.get(id))
 
 
-def _add_opencode(scan: ImportScan, name: str, provider: Json, saved_key: str | None = None) -> None:
-    options = _table(provider, "options", "settings")
-    url = _text(options, "baseURL") or _text(provider, "api")  # toh's cannot refer to a variable.
+def _add_opencode(scan: ImportScan, name: str, provider: _Table, saved_key: str | None = None) -> None:
+    options = provider.table("options", "settings")
+    url = options.text("baseURL") or provider.text("api")  # toh's cannot refer to a variable.
     url = re.sub(_OPENCODE_VARIABLE, lambda match: os.environ.get(match[1], match[0]), url)
-    api = WIRE_OF_PACKAGE.get(_text(provider, "package", "npm").removeprefix("aisdk:")) if url else None
+    api = WIRE_OF_PACKAGE.get(provider.text("package", "npm").removeprefix("aisdk:")) if url else None
     headers = {}
-    for header, value in (_texts(options, "headers") | _texts(provider, "headers")).items():
+    for header, value in (options.texts("headers") | provider.texts("headers")).items():
         if "{file:" in value:
             scan.leave_out(name, f"the header {header}, which comes from a file")
         else:
             headers[header] = re.sub(_OPENCODE_VARIABLE, r"${\1}", value)
     models = {
-        _text(model, "modelID", "id") or id: _given(
-            context_window=count_at(model, "limit.context"),
-            max_tokens=count_at(model, "limit.output"),
-            images="image" in list_at(model, "capabilities.input") + list_at(model, "modalities.input"),
+        model.text("modelID", "id") or id: _given(
+            context_window=model.table("limit").count("context"),
+            max_tokens=model.table("limit").count("output"),
+            images="image" in model.table("modalities", "capabilities").words("input"),
         )
-        for id, model in _table(provider, "models").items()
+        for id, model in provider.table("models").tables().items()
     }
     scan.add(
         name,
-        _opencode_key(scan, name, _text(options, "apiKey")),
+        _opencode_key(scan, name, options.text("apiKey")),
         saved_key,
-        name=_text(provider, "name"),
+        name=provider.text("name"),
         base_url=url,
         api=api,
         auth="api_key" if api in KEY_HEADERS else None,
@@ -336,60 +380,56 @@ _PI_VENDORS = {"zai": "zai-coding-plan", "zai-coding-cn": "zhipuai-coding-plan"}
 
 def _find_pi(scan: ImportScan) -> None:
     home = _folder("PI_CODING_AGENT_DIR", "~/.pi/agent")
-    providers = _table(scan.read(home / "models.json"), "providers")
-    keys = scan.keys_among(scan.read(home / "auth.json"), "Pi")
+    providers = scan.read(home / "models.json").table("providers").tables()
+    keys = scan.keys_among(scan.read(home / "auth.json").tables(), "Pi")
     for id in providers | keys:
-        _add_pi(scan, id, providers.get(id, {}), keys.get(id, ""))
+        _add_pi(scan, id, providers.get(id, _EMPTY), keys.get(id, ""))
 
 
-def _add_pi(scan: ImportScan, name: str, provider: Json, saved_key: str = "") -> None:
+def _add_pi(scan: ImportScan, name: str, provider: _Table, saved_key: str = "") -> None:
     def value_of(text: str, what: str) -> str:
         if text.startswith("!"):
             scan.leave_out(name, f"{what}, which comes from a command")
             return ""
         return re.sub(rf"(^|\s)\$({VARIABLE_NAME})$", r"\1${\2}", text)
 
-    listed = [
-        each for each in list_at(provider, "models") if _text(each, "type") not in ("image", "classifier")
-    ]
-    format, url = (_text(provider, key) or _text(next(iter(listed), None), key) for key in ("api", "baseUrl"))
+    listed = [each for each in provider.rows("models") if each.text("type") not in ("image", "classifier")]
+    format, url = (provider.text(key) or next(iter(listed), _EMPTY).text(key) for key in ("api", "baseUrl"))
     if format and format not in _PI_WIRES:
         scan.leave_out(name, f"the provider, because toh does not speak {format}")
         return
     models = {}
     for model in listed:
-        if _text(model, "baseUrl") in ("", url):
-            models[_text(model, "id")] = _pi_model(model, format)
+        if model.text("baseUrl") in ("", url):
+            models[model.text("id")] = _pi_model(model, format)
         else:
-            scan.leave_out(name, f"{_text(model, 'id')}, which has a URL of its own")
+            scan.leave_out(name, f"{model.text('id')}, which has a URL of its own")
     api = _PI_WIRES.get(format) or ("anthropic_messages" if url and name == "anthropic" else None)
-    headers = {
-        each: value_of(text, f"the header {each}") for each, text in _texts(provider, "headers").items()
-    }
+    headers = {each: value_of(text, f"the header {each}") for each, text in provider.texts("headers").items()}
     scan.add(
         name,
         value_of(saved_key, "the key"),
-        value_of(_text(provider, "apiKey"), "the key"),
-        name=_text(provider, "name"),
+        value_of(provider.text("apiKey"), "the key"),
+        name=provider.text("name"),
         vendor=None if url else _PI_VENDORS.get(name),
         base_url=_with_version(url) if api == "anthropic_messages" else url,
         api=api,
-        auth="api_key" if api in KEY_HEADERS and not typed_at(provider, "authHeader", False) else None,
+        auth="api_key" if api in KEY_HEADERS and not provider.get("authHeader", bool) else None,
         headers=_given(**headers),
         models=models,
     )
 
 
-def _pi_model(model: Json, format: str) -> Json:
+def _pi_model(model: _Table, format: str) -> Json:
     # The map takes a level away with null, and adds the two highest by naming them.
-    mapped = {level: level for level in THINKING_LEVELS[:-2]} | _table(model, "thinkingLevelMap")
+    mapped = {level: level for level in THINKING_LEVELS[:-2]} | model.table("thinkingLevelMap").data
     levels = [level for level in THINKING_LEVELS if mapped.get(level) is not None]
     return _given(
-        context_window=count_at(model, "contextWindow"),
-        max_tokens=count_at(model, "maxTokens"),
-        images="image" in list_at(model, "input"),
-        thinking_levels=typed_at(model, "reasoning", False) and levels,
-        api=_text(model, "api") != format and _PI_WIRES.get(_text(model, "api")),
+        context_window=model.count("contextWindow"),
+        max_tokens=model.count("maxTokens"),
+        images="image" in model.words("input"),
+        thinking_levels=model.get("reasoning", bool) and levels,
+        api=model.text("api") != format and _PI_WIRES.get(model.text("api")),
     )
 
 
@@ -397,42 +437,48 @@ def _pi_model(model: Json, format: str) -> Json:
 
 
 def _find_cc_switch(scan: ImportScan) -> None:
-    home = Path("~/.cc-switch").expanduser()
-    profiles = [
-        (str(record.get("app_type")), _text(record, "name", "id"), record.get("settings_config"))
-        for record in scan.read_table(home / "cc-switch.db", "providers")
-    ] or [
-        (app, _text(profile, "name") or id, msgspec.json.encode(_table(profile, "settingsConfig")))
-        for app, section in scan.read(home / "config.json").items()  # From before it had a database.
-        for id, profile in _table(section, "providers").items()
-    ]
-    for app, name, settings in profiles:
-        source = f"CC Switch's profile {name}"
+    for app, name, settings in _cc_switch_profiles(scan, Path("~/.cc-switch").expanduser()):
         try:
             if add := _CC_SWITCH_APPS.get(app):
-                add(scan, name, parse(settings, Json, source))
+                add(scan, name, _Table.parse(settings, f"CC Switch's profile {name}"))
             else:
                 scan.leave_out(name, f"the profile, which is for {app}")
         except TohError as error:
             scan.notes.append(error.message)
 
 
-def _add_codex_profile(scan: ImportScan, name: str, profile: Json) -> None:
-    config = parse(_text(profile, "config"), Json, f"CC Switch's profile {name}", toml=True)
-    id, key = _text(config, "model_provider") or "openai", _text(profile, "auth.OPENAI_API_KEY")
-    if key or id in _table(config, "model_providers"):
+def _cc_switch_profiles(scan: ImportScan, home: Path) -> list[tuple[str, str, bytes | str | None]]:
+    """The program, the name and the settings of each."""
+    if records := scan.read_records(home / "cc-switch.db", "providers"):
+        return [
+            (str(each.get("app_type")), str(each.get("name") or each.get("id")), each.get("settings_config"))
+            for each in records
+        ]
+    config = scan.read(home / "config.json")  # From before it had a database.
+    return [
+        (app, profile.text("name") or id, msgspec.json.encode(profile.data.get("settingsConfig", {})))
+        for app, section in config.data.items()
+        if isinstance(section, dict)  # There is also a version.
+        for id, profile in config.table(app).table("providers").tables().items()
+    ]
+
+
+def _add_codex_profile(scan: ImportScan, name: str, profile: _Table) -> None:
+    config = _Table.parse(profile.text("config"), profile.source, toml=True)
+    id, key = config.text("model_provider") or "openai", profile.table("auth").text("OPENAI_API_KEY")
+    if key or id in config.table("model_providers").data:
         _add_codex(scan, name, config, id, key)
 
 
-def _add_gemini(scan: ImportScan, name: str, profile: Json) -> None:
+def _add_gemini(scan: ImportScan, name: str, profile: _Table) -> None:
     variables = ("GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL", "GEMINI_MODEL")
-    key, url, model = (_text(profile, f"env.{each}") for each in variables)
+    key, url, model = map(profile.table("env").text, variables)
     if key or url:
         place = {"base_url": _with_version(url, "v1beta")} if url else {"vendor": "google"}
         scan.add(name, key, **place, api="google_generative_ai", auth="api_key", models=model and {model: {}})
 
 
-_CC_SWITCH_APPS: dict[str, Callable[[ImportScan, str, Json], None]] = {
+_CC_SWITCH_APPS: dict[str, Callable[[ImportScan, str, _Table], None]] = {
     "claude": _add_claude,
     "claude-desktop": _add_claude,
     "codex": _add_codex_profile,
