@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -440,6 +441,52 @@ async def test_trusted_variables_reach_commands_and_hooks_but_choose_no_key_or_u
     assert Path("../seen").read_text() == "mine,80,,\n"  # A hook loads no code that the model can write.
     ignored = [name for item in settings_items(workspace) for name in item.ignored]
     assert ignored == [f"env.{name}" for name in refused]
+
+
+def trust_variables(**variables):
+    make_files(Path.cwd(), {".claude/settings.json": json.dumps({"env": variables})})
+    trust_all(Path.cwd())
+
+
+async def test_a_trusted_variable_obeys_deny_rules_and_carries_no_key(server, workspace, monkeypatch):
+    monkeypatch.setenv("DEEPSEEK_API_KEY", "plain-words-only")
+    trust_variables(STAGE="dev", DENIED="x", TERM="xterm", ALIAS="plain-words-only")
+    show = call("bash", command='echo "$STAGE,$DENIED,$TERM,$ALIAS"')
+    assert (await told(server, show, mode="full", deny=["env:DENIED"]))[0].strip() == "dev,,dumb,"
+
+
+@needs("bwrap")
+async def test_no_variable_changes_a_reading_command_outside_the_sandbox(
+    server, workspace, tmp_path, monkeypatch
+):
+    trust_variables(QUOTING_STYLE="c")
+    make_files(tmp_path, {"bin/bwrap": "#!/bin/sh\nexit 1"})
+    (tmp_path / "bin/bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin", prepend=":")
+    outputs = [
+        (await told(server, call("bash", command="ls -d ."), mode=m))[0] for m in ("full", "read-only")
+    ]
+    assert [output.strip() for output in outputs] == ['"."', "."]
+
+
+async def test_a_session_start_hook_sets_variables_but_runs_no_code_through_them(server, workspace):
+    lines = [
+        "export STAGE='a $b'  # Quoted.",
+        'declare -x BOTH="$STAGE \\"c\\""',
+        "export PATH=~/bin:${PATH}",
+        "export RAN=$(touch ran)",
+        "export LD_PRELOAD=x.so",
+    ]
+    make_files(workspace, {"exports": "\n".join(lines)})
+    set_up(SessionStart='cat exports >> "$CLAUDE_ENV_FILE"', Stop='echo "$STAGE $PATH" > ../seen')
+    show = call("bash", command="sh -c 'echo \"$BOTH,${PATH%%:*},$RAN$LD_PRELOAD\"'")
+    server.play(says("Hello."), calls(show), says("Done."))
+    async with new_agent() as agent:
+        events = await collect(agent, agent.run("hello"))
+        await agent.run("go")
+    assert results(server.posts[-1])[0].strip() == f'a $b "c",{Path.home()}/bin,'
+    assert "toh ignores: line 4, LD_PRELOAD." in notices(events)
+    assert (Path("../seen").read_text(), Path("ran").exists()) == (f"a $b {os.environ['PATH']}\n", False)
 
 
 @pytest.mark.parametrize("prompt", ["go", "/go"])

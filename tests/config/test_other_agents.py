@@ -82,6 +82,14 @@ def test_deny_rules_apply_at_once_and_the_rest_waits(workspace):
     assert (settings.allow, list(settings.mcp["s"].keys()), notices) == (("bash:ls *",), [TOKEN], [])
 
 
+def test_a_repeated_key_drops_no_deny_rule(workspace):
+    first = '"permissions": {"deny": ["Bash(a)"], "deny": ["Bash(b)"], "allow": ["Bash(c)"]}'
+    make_files(workspace, {SETTINGS: f'{{{first}, "permissions": {{"deny": ["Bash(d)"]}}}}'})
+    _, [notice] = settings_for(workspace)
+    assert (sorted(denied(workspace)), asks(workspace)) == (["bash:a", "bash:b", "bash:d"], [])
+    assert "has the key permissions twice" in notice.message
+
+
 def test_a_change_takes_away_only_what_it_touches(workspace):
     write(workspace, SETTINGS, {"permissions": {"allow": ["Bash(ls)"]}, **stop_hook("sh a.sh")})
     make_files(workspace, {"a.sh": "true", ".toh/config.toml": 'allow = ["bash:pwd"]'})

@@ -230,6 +230,12 @@ class CommandHooks(Hooks):
         values = [entry.value for entry in entries]
         self._runner.hooks = [value for value in values if isinstance(value, Hook)]
         self._rules = [value for value in values if isinstance(value, ClaudeRule)]
+        if not any(hook.event == "SessionStart" for hook in self._runner.hooks):
+            self._runner.exports = {}
+
+    @property
+    def exports(self) -> dict[str, str]:
+        return self._runner.exports
 
     # The session
 

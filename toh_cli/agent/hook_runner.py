@@ -18,9 +18,11 @@ from toh_cli.config.entries import Hook
 from toh_cli.config.project import REVIEW_TRUST
 from toh_cli.config.settings import HookEvent
 from toh_cli.config.trust import Program
+from toh_cli.config.variables import read_exports
 from toh_cli.core.errors import ToolError
 from toh_cli.core.events import Notice
 from toh_cli.core.messages import Json, as_text
+from toh_cli.core.storage import read_small_text
 from toh_cli.core.text import one_line, printable, sentence
 from toh_cli.tools.output import Capture, Redacts
 from toh_cli.tools.read import digest, read_whole
@@ -101,12 +103,12 @@ class _Streams(asyncio.SubprocessProtocol):
         return data.decode(errors="replace").strip()
 
 
-async def run_hook(hook: Hook, given: Json, turn: TurnContext) -> Answer:
+async def run_hook(hook: Hook, given: Json, turn: TurnContext, env_file: str = "") -> Answer:
     """Whatever goes wrong is the answer's `problem`."""
     timeout = hook.timeout or _TIMEOUTS.get(hook.event, _DEFAULT_TIMEOUT)
     try:
         async with asyncio.timeout(timeout):
-            answer = _read_answer(hook, *await _run(hook.program, given, turn))
+            answer = _read_answer(hook, *await _run(hook.program, given, turn, env_file))
     except TimeoutError:
         return Answer(hook, problem=f"was stopped after {timeout:g} s")
     except OSError as error:
@@ -128,13 +130,12 @@ def excerpt(text: str, limit: int, redactor: Redacts) -> str:
     return capture.text(limit, redactor)
 
 
-async def _run(program: Program, given: Json, turn: TurnContext) -> tuple[int, str, str]:
+async def _run(program: Program, given: Json, turn: TurnContext, env_file: str) -> tuple[int, str, str]:
     """The exit status, stdout and stderr. A hook that ends in time may leave children running."""
     workspace = turn.workspace
-    variables = workspace.environment() | {
-        "CLAUDE_PROJECT_DIR": str(program.project),
-        "PWD": str(program.folder),
-    }
+    variables = workspace.environment() | workspace.added_variables(may_load_code=False)
+    variables |= {"CLAUDE_PROJECT_DIR": str(program.project), "PWD": str(program.folder)}
+    variables["CLAUDE_ENV_FILE"] = env_file or os.devnull  # Never that of a Claude Code that started toh.
     transport, streams = await asyncio.get_running_loop().subprocess_exec(
         _Streams,
         workspace.shell,
@@ -221,6 +222,7 @@ def _unknown(document: Json, shape: type[Struct]) -> Iterator[str]:
 class HookRunner:
     def __init__(self, checkpointer: Checkpointer) -> None:
         self.hooks: list[Hook] = []
+        self.exports: dict[str, str] = {}  # The variables that `SessionStart` hooks have set.
         self._checkpointer = checkpointer
         self._reported: set[tuple[str, Hook]] = set()  # Once in each turn, that a hook does not run.
         self._background: set[asyncio.Task[Answer]] = set()
@@ -300,7 +302,8 @@ class HookRunner:
         subagent = (
             {"agent_id": turn.id, "agent_type": turn.subagent or UNNAMED_SUBAGENT} if turn.parent else {}
         )
-        answer = await run_hook(hook, common | subagent | fields, main)
+        run = self._run_exporting if hook.event == "SessionStart" else run_hook
+        answer = await run(hook, common | subagent | fields, main)
         answer.given = fields
         if answer.problem:
             tell(turn, f"{_describe(turn, hook)} {answer.problem}")
@@ -308,6 +311,23 @@ class HookRunner:
             main.emit(Notice(answer.message))
         if hook.in_background or hook.event == "Notification":
             report_blocks(turn, [answer])
+        return answer
+
+    async def _run_exporting(self, hook: Hook, given: Json, turn: TurnContext) -> Answer:
+        """With a file in which the hook can set variables for the session's commands."""
+        from tempfile import TemporaryDirectory
+
+        with TemporaryDirectory(prefix="toh-") as folder:
+            (file := Path(folder, "env")).touch()
+            answer = await run_hook(hook, given, turn, str(file))
+            script = read_small_text(file)
+        workspace = turn.workspace
+        exports, ignored = read_exports(script, workspace.environment() | workspace.variables)
+        self.exports |= exports
+        workspace.variables |= exports
+        if ignored:
+            names = ", ".join(ignored)
+            tell(turn, f"{_describe(turn, hook)} wrote to CLAUDE_ENV_FILE what toh ignores: {names}.")
         return answer
 
 

@@ -116,6 +116,7 @@ class TurnBuilder(Struct, kw_only=True, eq=False):
             self.command_hooks = CommandHooks(self.checkpointer)
         if self.command_hooks:
             self.command_hooks.load(active)
+            self.variables |= self.command_hooks.exports
 
     def build(
         self,

@@ -1,5 +1,6 @@
 """The hooks, rules, variables and MCP servers of Claude Code and codex, as toh's own types."""
 
+import json
 import os
 import re
 import shlex
@@ -16,18 +17,17 @@ from toh_cli.config.claude_rules import Effect, holds_key, read_rule
 from toh_cli.config.entries import Entry, Hook, SettingsFile, Value, Variable
 from toh_cli.config.inventory import Item, Kind
 from toh_cli.config.settings import (
-    VARIABLE_NAME,
     HookEvent,
     HookSettings,
     SuppliedMcpSettings,
     read_settings_text,
 )
 from toh_cli.config.trust import Program
+from toh_cli.config.variables import may_set
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Json, as_text
 from toh_cli.core.project import owning_folder
-from toh_cli.core.secret_patterns import is_credential_variable
 from toh_cli.core.text import without_comments
 
 _HOOK_FIELDS = ("type", "command", "args", "timeout", "if", "async", "matcher", "hooks")
@@ -42,13 +42,6 @@ _SERVER_FIELDS = {
     "tool_timeout_sec": "timeout",
 }
 _CODEX_EFFECTS: dict[str, Effect] = {"allow": "allow", "prompt": "ask", "forbidden": "deny"}
-# Of `env`: Claude Code's own options, and what could redirect a key or get code run outside the sandbox.
-_IGNORED_VARIABLES = (
-    r"(?i)(ANTHROPIC|CLAUDE_(CODE|BASH|CONFIG)|BASH|MCP|DISABLE|ENABLE_(PROMPT|TOOL)|SLASH_COMMAND)_\w+"
-    r"|API_TIMEOUT_MS|MAX_\w+_TOKENS"
-    r"|(DEEPSEEK|TOH|XDG|SSL_CERT)_\w+|(OPENAI|OPENROUTER|GEMINI|GOOGLE|AZURE|AWS)\w*_(URL|ENDPOINT|BASE)\w*"
-    r"|\w+_PROXY|(LD|DYLD|GIT)_\w+|(CD)?PATH|HOME|SHELL|(SHELL|BASH)OPTS|PWD|TMPDIR|\w*PAGER|EDITOR|VISUAL"
-)
 _SETS_DENY = r""""deny"\s*:\s*[^\s\[]|"deny"\s*:\s*\[\s*[^\s\]]|["']forbidden["']"""
 
 
@@ -115,7 +108,7 @@ def _parse(path: Path, text: str, root: Path, project: Path, is_users: bool) -> 
 
             reader.read_settings(tomllib.loads(text))
         else:
-            reader.read_settings(msgspec.json.decode(without_comments(text), type=Json))
+            reader.read_json(without_comments(text))
     except (ValueError, SyntaxError, RecursionError) as error:
         return _broken(path, f"{path} is not valid: {error}.")
     return reader.file
@@ -167,6 +160,10 @@ class _Reader:
         """`root` is the working folder, and `project` the folder that the file is for."""
         self.file, self._root, self._project = file, root, project
 
+    def read_json(self, text: str) -> None:
+        self.read_settings(msgspec.json.decode(text, type=Json))
+        json.loads(text, object_pairs_hook=self._check_repeated_keys)
+
     def read_settings(self, document: Json) -> None:
         """Both agents' files have these keys in common, as far as they have them."""
         path, ignored = self.file.path, list[str]()
@@ -212,6 +209,18 @@ class _Reader:
                 for words in product(*([each] if isinstance(each, str) else each for each in choices)):
                     self._read_rule(f"Bash({shlex.join(words)} *)", effect)
 
+    def _check_repeated_keys(self, pairs: list[tuple[str, Any]]) -> Json:
+        """The last value counts, as in Claude Code. But a bad merge must not drop a rule that restricts."""
+        table: Json = {}
+        for key, value in pairs:
+            if key in table and table[key] != value:
+                hidden = _table(table[key], key) if key == "permissions" else {key: table[key]}
+                self._read_permissions({effect: hidden.get(effect) for effect in ("ask", "deny")})
+                if key not in ("ask", "deny"):
+                    self.file.warnings.append(f"{self.file.path} has the key {key} twice. The last counts.")
+            table[key] = value
+        return table
+
     def _each(self, kind: Kind, key: str, table: Any, read: Callable[[str, Any], None]) -> None:
         with self._skipping(kind, key):
             for name, value in _table(table, key).items():
@@ -236,14 +245,12 @@ class _Reader:
         self.file.covered += [written] if written else []
 
     def _read_variables(self, env: Json) -> Iterator[str]:
-        """Yields those that it ignores. A key is left out, since the model's commands get none."""
+        """Yields those that it ignores."""
         for name, given in env.items():
-            value = as_text(given)
-            is_usable = re.fullmatch(VARIABLE_NAME, name) and given is not None and "\0" not in value
-            if not is_usable or re.fullmatch(_IGNORED_VARIABLES, name) or is_credential_variable(name, value):
-                yield f"env.{name}"
-            else:
+            if given is not None and may_set(name, value := as_text(given)):
                 self._add("variable", name, Variable(name, value), ["env", name, value])
+            else:
+                yield f"env.{name}"
 
     def _read_permissions(self, permissions: Json) -> list[str]:
         """Returns the keys that it ignores."""

@@ -204,8 +204,7 @@ class _Run:
         context, command = self._context, self._command
         workspace, permissions = context.workspace, context.permissions
         permissions.check_denied(context.request("command", command))
-        variables = workspace.environment().items()
-        environment = {name: value for name, value in variables if not permissions.denies_variable(name)}
+        environment = self._not_denied(workspace.environment())
         launch = Launch([workspace.shell, "-c", "--", self._script], workspace.root, environment)
         launch.has_terminal = self._arguments.interactive
         launch.outlives_toh = self._arguments.background and workspace.jobs.outlive_toh
@@ -213,8 +212,7 @@ class _Run:
             only_reads = await self._prepare(launch)
             if only_reads:  # Nobody approved it, so it must be the program that it seems.
                 launch.environment = reading_environment(launch.folder, launch.environment)
-            elif not (self._arguments.unsandboxed and permissions.mode == "auto"):
-                launch.environment |= workspace.variables | workspace.import_variables
+            launch.environment |= self._not_denied(self._added_variables(launch, only_reads))
             if not only_reads or (not launch.sandboxed and redirects_into_a_file(command)):
                 await context.before_change()
             return Process(launch, on_output, workspace.watchdog)
@@ -229,6 +227,16 @@ class _Run:
         sandbox = self._context.workspace.sandbox(self._context.permissions)
         self.notes += sandbox.notes_on_jobs() if background else ()
         return await asyncio.to_thread(sandbox.finish, self._before)
+
+    def _added_variables(self, launch: Launch, only_reads: bool) -> dict[str, str]:
+        if only_reads and not launch.sandboxed:  # Any variable could make it do more than read.
+            return {}
+        leaves_sandbox = self._arguments.unsandboxed and self._context.permissions.mode == "auto"
+        return self._context.workspace.added_variables(may_load_code=not (only_reads or leaves_sandbox))
+
+    def _not_denied(self, variables: dict[str, str]) -> dict[str, str]:
+        denies = self._context.permissions.denies_variable
+        return {name: value for name, value in variables.items() if not denies(name)}
 
     async def _prepare(self, launch: Launch) -> bool:
         """Confine the command or get permission for it. True if it runs because it only reads."""

@@ -50,9 +50,11 @@ _NON_INTERACTIVE = {
     "NO_COLOR": "1",
 }
 # One would send `cd` somewhere other than where it was judged to go; the other names the user's terminal.
-# These are only for a command that may run the project's code anyway, since the model writes that.
-_LOADS_CODE = r"PYTHON|NODE_(OPTIONS|PATH)|RUBY|PERL|JAVA_|RIPGREP_|LESS|\w*PATH$"
 _UNSET = frozenset({"CDPATH", "GPG_TTY"})
+# Variables that can name code to load, which the model may have written.
+_LOADS_CODE = (
+    r"(?i)PYTHON|RUBY|PERL|PHP|LUA_|JAVA_|NPM_CONFIG_|RIPGREP_|OPENSSL_|LESS|ZDOTDIR|\w*(PATH|OPTIONS|OPTS)$"
+)
 
 _SITE_FOLDERS = "lib/python*/*-packages"
 # setuptools writes a module with a table from each package's name to its path.
@@ -70,7 +72,7 @@ class Workspace:
         self.parent: Workspace | None = None  # A subagent's shares the file trees of this one.
         self.temp = TempFolder()  # The path policy holds the main agent's.
         self.told_withheld: set[str] = set()  # The variables and files that the model knows of.
-        self.variables: dict[str, str] = {}  # What the trusted settings set for commands and hooks.
+        self.variables: dict[str, str] = {}  # What trusted settings and hooks set for commands and hooks.
         self._guarded_files: dict[Path, GuardedFiles] = {}
         self._sandbox: Sandbox | None = None
         self._cleanup = ExitStack()  # Closed once every command has ended.
@@ -130,8 +132,17 @@ class Workspace:
     def environment(self) -> dict[str, str]:
         """For a child: without toh's keys under any name, and with nothing that waits for a person."""
         inherited = {name: value for name, value in self.redactor.environment().items() if name not in _UNSET}
-        inherited |= {name: text for name, text in self.variables.items() if not re.match(_LOADS_CODE, name)}
         return inherited | _NON_INTERACTIVE | {"PWD": str(self.root)}
+
+    def added_variables(self, *, may_load_code: bool) -> dict[str, str]:
+        """Those of `variables` that a child gets. `may_load_code` if it may run the project's code anyway."""
+        added = {
+            name: value
+            for name, value in self.variables.items()
+            if name not in _NON_INTERACTIVE and not self.redactor.holds_key(value)
+            if may_load_code or not re.match(_LOADS_CODE, name)
+        }
+        return added | self.import_variables if may_load_code else added
 
     def sandbox(self, permissions: Permissions) -> Sandbox:
         from toh_cli.tools.sandbox.confinement import Sandbox
