@@ -35,7 +35,11 @@ def test_a_list_takes_its_options_before_or_after_its_name(cli):
 
 @pytest.mark.parametrize(
     ("line", "advice"),
-    [("mcp", "needs one of: add, list, remove, login, logout."), ("mcp add a npx -y b", "Put -- before the")],
+    [
+        ("mcp", "needs one of: add, list, remove, login, logout."),
+        ("mcp add a npx -y b", "Put -- before the"),
+        ("mcp add a -e A=b -- npx", "mcp add --help"),
+    ],
 )
 def test_a_usage_error_says_what_to_type(cli, line, advice):
     assert advice in cli(*line.split(), status=2).err

@@ -62,7 +62,7 @@ class _Places:
 
     def __init__(self, root: Path, top: Path | None) -> None:
         folders = paths.up_to_repository_root(root)
-        self._root, self.users = root, paths.settings_file()
+        self._root, self.user_file = root, paths.settings_file()
         self._projects = {f"{owning_folder(each)}/.toh/config.toml": each for each in folders}
         owners = {*map(owning_folder, folders), paths.main_checkout(top or root)}
         users = (paths.claude_dir() / "settings.json", paths.claude_state_file(), paths.codex_dir())
@@ -76,22 +76,24 @@ class _Places:
         present = (file for file in self._projects if os.access(file, os.F_OK) and os.path.isfile(file))
         return {Path(file): self._projects[file] for file in present}
 
-    def has_other_agents(self) -> bool:
+    def has_other_agent_files(self) -> bool:
         return any(os.access(place, os.F_OK, follow_symlinks=False) for place in self._others)
 
-    def other_agents(self) -> list[SettingsFile]:
-        if not self.has_other_agents():
+    def other_agent_files(self) -> list[SettingsFile]:
+        if not self.has_other_agent_files():
             return []
         from toh_cli.config.other_agents import read_other_agents
 
         return read_other_agents(self._root)
 
 
-_known_places = lru_cache(maxsize=8)(lambda root, top, _variables: _Places(root, top))
-
-
 def _places(root: Path) -> _Places:
-    return _known_places(root, paths.repository_root(root), paths.folder_variables())
+    return _cached_places(root, paths.repository_root(root), paths.folder_variables())
+
+
+@lru_cache(maxsize=8)
+def _cached_places(root: Path, top: Path | None, _folder_variables: object) -> _Places:
+    return _Places(root, top)
 
 
 class _Reading:
@@ -99,7 +101,8 @@ class _Reading:
 
     def __init__(self, root: Path) -> None:
         self.root, self._places = root, _places(root)
-        self.own = self.settings = load_settings(self._places.users)  # The project's go over the second.
+        self.own = load_settings(self._places.user_file)
+        self.settings = self.own  # With the project's laid over them, as far as those are trusted.
         self.notices: list[Notice] = []
         self.project: _ProjectFile | None = None
         try:
@@ -107,9 +110,8 @@ class _Reading:
         except (TohError, OSError) as error:
             from toh_cli.config.trust import was_trusted
 
-            if was_trusted(
-                root, project_settings_file(root)
-            ):  # The user relies on it, and may be editing it.
+            # The user relies on it, and may be editing it.
+            if was_trusted(root, project_settings_file(root)):
                 raise
             self.notices.append(Notice(f"{explain(error).message} Its settings are ignored."))
         if (project := self.project) and project.is_trusted:
@@ -121,14 +123,14 @@ class _Reading:
     def has_entries(self) -> bool:
         """Whether there can be a hook, a rule or a server that `settings` does not give."""
         project = self.project and self.project.settings
-        has_others = self.settings.other_agents and self._places.has_other_agents()
+        has_others = self.settings.other_agents and self._places.has_other_agent_files()
         return bool(has_others or self.settings.hooks or (project and (project.hooks or project.mcp)))
 
     def files(self) -> list[SettingsFile]:
         """Those of other agents, and then toh's, which so win a clash."""
         from toh_cli.config.entries import SettingsFile
 
-        files = self._places.other_agents() if self.settings.other_agents else []
+        files = self._places.other_agent_files() if self.settings.other_agents else []
         folders = paths.up_to_repository_root(self.root)
         files.append(SettingsFile.of_toh(self.own, paths.settings_file(), self.root, folders[-1]))
         if project := self.project:
@@ -190,17 +192,17 @@ def deny_rules(root: Path) -> Iterator[tuple[str, Path]]:
     They need no trust. A broken file that seems to set some raises, since to skip it would allow more.
     """
     places = _places(root)
-    for file, folder in (places.project_files() | {places.users: root}).items():
+    for file, folder in (places.project_files() | {places.user_file: root}).items():
         try:
             yield from ((rule, folder) for rule in load_settings(file).deny)
         except TohError:
             if file.is_file() and re.search(_SETS_DENY, file.read_bytes().decode(errors="replace")):
                 raise
-    if reads_others := places.has_other_agents():
+    if reads_others := places.has_other_agent_files():
         with suppress(TohError, OSError):
             reads_others = _Reading(root).settings.other_agents
     if reads_others:
-        yield from ((rule, root) for file in places.other_agents() for rule in file.deny_rules())
+        yield from ((rule, root) for file in places.other_agent_files() for rule in file.deny_rules())
 
 
 def settings_choose_mode(root: Path) -> bool:

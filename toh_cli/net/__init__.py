@@ -63,7 +63,7 @@ def tls_context() -> ssl.SSLContext:
 def _tls_context(file: str | None, folder: str | None) -> ssl.SSLContext:
     if sys.platform == "linux" and ssl.get_default_verify_paths().cafile:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.set_default_verify_paths()  # As truststore would, but again for each connection.
+        context.set_default_verify_paths()  # truststore would do the same, but for every connection.
         return context
     import truststore
 

@@ -111,7 +111,7 @@ def _explain(error: NetworkError, url: str, timeout: float, is_open: bool) -> To
         return TohError("STREAM_CLOSED", f"The connection to {host} broke in the middle of the reply.")
     if isinstance(cause, ssl.SSLCertVerificationError):
         hint = "Add its root certificate to the system's store, or point SSL_CERT_FILE at it."
-        why = getattr(cause, "verify_message", None) or cause
+        why = str(getattr(cause, "verify_message", None) or cause).rstrip(".")
         return TohError("TRANSPORT", f"The certificate of {host} is not trusted: {why}.", hint, is_final=True)
     if isinstance(cause, ConnectionError) and cause.errno:
         detail = os.strerror(cause.errno)  # asyncio's own words only repeat the address.

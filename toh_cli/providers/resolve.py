@@ -99,11 +99,12 @@ def resolve_route(
 ) -> Route:
     """Every request asks, so the route is made anew only if something that it comes from has changed."""
     choice, folders = (provider, model, web_search, tool_set), paths.folder_variables()
+    files = _model_data_files(provider, folders)
     inputs = (
         settings.providers.get(provider),
         folders,
         list(map(os.environ.get, _ROUTE_VARIABLES)),
-        [os.access(file, os.F_OK) and paths.stamp_of(os.stat(file)) for file in _files(provider, folders)],
+        [os.access(file, os.F_OK) and paths.stamp_of(os.stat(file)) for file in files],
         utc_date(),  # A price goes stale.
     )
     if choice not in _routes or _routes[choice][0] != inputs:
@@ -112,7 +113,8 @@ def resolve_route(
 
 
 @lru_cache(maxsize=8)
-def _files(provider: str, _folder_variables: object) -> tuple[str, str]:
+def _model_data_files(provider: str, _folder_variables: object) -> tuple[str, str]:
+    """The refreshed catalog, and the endpoint's own list."""
     return str(cache_file()), str(discovered_models_file(provider))
 
 

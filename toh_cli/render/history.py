@@ -50,11 +50,13 @@ def steps_of(messages: Iterable[Message | Summary]) -> Iterator[Step]:
     step = None
     for message in messages:
         if not isinstance(message, ToolResult):
-            yield from [step] if step else ()
+            if step:
+                yield step
             step = Step(message, [])
         elif step:
             step.results.append(message)
-    yield from [step] if step else ()
+    if step:
+        yield step
 
 
 def sections(messages: Iterable[Message | Summary]) -> Iterator[Section]:

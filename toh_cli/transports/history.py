@@ -7,7 +7,6 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain, repeat
 
 import msgspec
 from msgspec.structs import replace
@@ -65,11 +64,13 @@ class HistoryCache:
     def encode(self, body: Json) -> bytes:
         """A body whose last field is the history. What the last request had too is not encoded again."""
         *_, (name, items) = body.items()
-        known = chain(self._encoded, repeat((None, b"")))
-        self._encoded = [
-            (item, data if item == earlier else b"," * bool(n) + encode_json(item))
-            for n, (item, (earlier, data)) in enumerate(zip(items, known, strict=False))
-        ]
+        earlier, self._encoded = self._encoded, []
+        for n, item in enumerate(items):
+            if n < len(earlier) and earlier[n][0] == item:
+                data = earlier[n][1]
+            else:
+                data = (b"," if n else b"") + encode_json(item)
+            self._encoded.append((item, data))
         start = encode_json(body | {name: []}).removesuffix(b"]}")
         return b"".join([start, *(data for _, data in self._encoded), b"]}"])
 

@@ -165,7 +165,7 @@ def _usage_error(mistake: typer.TyperException) -> TohError:
         hint = "Put the whole prompt in quotes."
     elif "No such option" in message and any(re.match(r"-[^=]*\s", word) for word in sys.argv[1:]):
         hint = "Put -- before a prompt that starts with a dash."
-    elif "No such option" in message and command == "toh mcp add":
+    elif "No such option" in message and command == "toh mcp add" and "--" not in sys.argv:
         hint = "Put -- before the server's command, as in `toh mcp add NAME -- COMMAND ARG...`."
     elif context and message == "Missing command.":
         message = f"`{command}` needs one of: {', '.join(context.command.commands)}."

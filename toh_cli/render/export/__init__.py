@@ -214,5 +214,5 @@ def _json_around(
 
     yield indented(before).removesuffix(b"\n}") + f',\n  "{name}": ['.encode()
     for number, item in enumerate(items):
-        yield b"," * bool(number) + (b"\n" + indented(item)).replace(b"\n", b"\n    ")
+        yield (b"," if number else b"") + (b"\n" + indented(item)).replace(b"\n", b"\n    ")
     yield b"\n  ]," + indented(after()).removeprefix(b"{") + b"\n"
