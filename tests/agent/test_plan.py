@@ -69,7 +69,7 @@ async def test_planning_changes_nothing_whatever_is_allowed(server, workspace):
     assert [each.status for each in events.end.tool_calls] == ["denied", "denied", "denied", "ok"]
     assert all(each.startswith("Denied") for each in results(server.posts[2]))
     assert "exit_plan_mode" not in tools_in(server.posts[1])
-    assert (events.end.text, events.end.check.ok, list(workspace.iterdir())) == ("A plan.", False, [])
+    assert (events.end.text, events.end.check, list(workspace.iterdir())) == ("A plan.", None, [])
     assert server.posts[0].json["messages"][-1]["content"].startswith("add a file")
 
 
