@@ -23,12 +23,14 @@ if TYPE_CHECKING:
     from toh_cli.core.events import Event as Event
     from toh_cli.core.events import TurnResult as TurnResult
     from toh_cli.core.messages import AssistantMessage as AssistantMessage
+    from toh_cli.core.messages import Text as Text
     from toh_cli.core.messages import ToolCall as ToolCall
     from toh_cli.core.messages import ToolResult as ToolResult
     from toh_cli.core.messages import UserMessage as UserMessage
     from toh_cli.core.questions import PlanRequest as PlanRequest
     from toh_cli.core.questions import PlanResponse as PlanResponse
     from toh_cli.core.questions import QuestionRequest as QuestionRequest
+    from toh_cli.providers.route import Route as Route
     from toh_cli.tools.tool import ToolContext as ToolContext
 
 _EXPORTS = {
@@ -37,17 +39,20 @@ _EXPORTS = {
     "agent.turn": ("Hooks", "TurnContext"),
     "core.errors": ("TohError", "ToolDenied", "ToolError"),
     "core.events": ("ApprovalRequest", "ApprovalResponse", "Event", "TurnResult"),
-    "core.messages": ("AssistantMessage", "ToolCall", "ToolResult", "UserMessage"),
+    "core.messages": ("AssistantMessage", "Text", "ToolCall", "ToolResult", "UserMessage"),
     "core.questions": ("PlanRequest", "PlanResponse", "QuestionRequest"),
+    "providers.route": ("Route",),
     "tools.tool": ("ToolContext",),
 }
 
 
-def __getattr__(name: str) -> object:
-    for module, names in _EXPORTS.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not TYPE_CHECKING:  # Or a type checker would accept any name.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _EXPORTS.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 import sys
 import warnings
 
@@ -13,6 +14,7 @@ def main() -> None:
     status = 1
     # Registered first, so it runs after every other handler. It spares Python freeing each object in turn.
     atexit.register(lambda: os._exit(status))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the parent ignores it, every exit status is lost.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     # Pillow warns about damaged metadata and large images; toh drops the one and refuses the other.
     warnings.filterwarnings("ignore", module=r"PIL\.")

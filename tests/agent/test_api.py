@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+import signal
 import subprocess
 import sys
 import threading
@@ -213,6 +214,9 @@ async def test_a_function_describes_itself_and_gets_checked_arguments(server):
         (ValueError(f"no {KEY}"), "error", "ValueError: no [redacted]"),
         (ToolError("Try later."), "error", "Try later."),
         (ToolDenied("Never."), "denied", "Never."),
+        (StopIteration(), "error", "RuntimeError: The function raised StopIteration()."),
+        (SystemExit(2), "error", "RuntimeError: The function raised SystemExit(2)."),
+        (asyncio.CancelledError(), "error", "Something that fail waited for was cancelled."),
     ],
 )
 async def test_a_function_that_raises_fails_only_its_call(server, error, status, told):
@@ -242,6 +246,29 @@ async def test_a_sync_function_runs_beside_the_loop_and_its_progress_arrives_on_
     assert (results(server.posts[1]), threads) == (["true"], [threading.current_thread()])
 
 
+async def test_a_sync_function_takes_none_of_the_threads_that_agents_need(server):
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(1))
+
+    def delegate() -> str:
+        return asyncio.run_coroutine_threadsafe(turn(), loop).result(PATIENCE).end.text
+
+    server.play(calls(call("delegate")), says("inner"), says("ok"))
+    await turn(tools=[delegate])
+    assert results(server.posts[-1]) == ["inner"]
+
+
+async def test_a_functions_types_can_be_text_and_can_describe_a_parameter(server):
+    def wait(seconds: "Annotated[int, 'How long.']", context: "ToolContext | None" = None) -> "Hidden":  # noqa: F821
+        return seconds, context.call.name
+
+    server.play(calls(call("wait", seconds=3)), says("ok"))
+    await turn(tools=[wait], no_tools=True)
+    parameters = server.posts[0].json["tools"][0]["function"]["parameters"]
+    assert parameters["properties"] == {"seconds": {"type": "integer", "description": "How long."}}
+    assert json.loads(results(server.posts[1])[0]) == [3, "wait"]
+
+
 @pytest.mark.parametrize(
     ("approve", "answer"), [(lambda request: request.subject == "Sure?", "true"), (None, "false")]
 )
@@ -256,8 +283,7 @@ async def test_a_function_can_ask_the_user_in_any_mode(server, approve, answer):
 
 @needs("git")
 def test_what_a_function_changes_can_be_undone(cli, server, workspace):
-    async def stamp(context: ToolContext) -> None:
-        await context.before_change()
+    def stamp(context: ToolContext) -> None:
         (context.cwd / "a.txt").write_text("new\n")
 
     (workspace / "a.txt").write_text("old\n")
@@ -358,6 +384,26 @@ async def test_a_hook_that_raises_fails_the_turn_and_leaves_the_agent_usable(ser
     assert_calls_are_answered(server.posts[-1])
 
 
+@pytest.mark.parametrize("point", ["before_prompt", "before_tool", "after_tool", "before_stop"])
+async def test_a_hook_that_returns_the_wrong_type_fails_the_turn(server, workspace, point):
+    async def refuse(self, *_):
+        return False
+
+    server.play(calls(WRITE), says("ok"))
+    result = (await turn(mode="full", hooks=[type("Guard", (Hooks,), {point: refuse})()])).end
+    assert "A hook returned a bool" in result.error.message
+    assert (workspace / "a.txt").exists() == (point in ("after_tool", "before_stop"))
+
+
+async def test_a_cancellation_that_escapes_the_last_hook_leaves_the_turn_its_result(server):
+    def escape(*_):
+        raise asyncio.CancelledError
+
+    server.play(calls(WRITE), says("ok"))
+    result = (await turn(mode="full", hooks=hooks_at(["after_turn"], escape))).end
+    assert (result.error.reason, result.files_changed) == ("ABORTED", ["a.txt"])
+
+
 async def test_a_hook_that_raises_before_a_change_prevents_it(server, workspace):
     server.play(calls(WRITE), says("ok"))
     result = (await turn(hooks=hooks_at(["before_change"], lambda *_: 1 / 0))).end
@@ -441,6 +487,58 @@ async def test_a_follow_up_that_raises_does_not_strand_the_next(server):
         assert agent.session.context[-1].text == "re next"
 
 
+async def test_another_thread_can_cancel_a_turn(server):
+    asyncio.get_running_loop().set_debug(True)  # Then a call from the wrong thread raises.
+    returned = threading.Event()
+
+    def give_up() -> None:
+        agent.cancel()
+        returned.wait(PATIENCE)
+
+    server.play(calls(call("give_up")), says("ok"))
+    async with new_agent(tools=[give_up]) as agent:
+        result = await asyncio.wait_for(agent.run("go"), PATIENCE / 2)
+    returned.set()
+    assert result.error.reason == "ABORTED"
+
+
+async def test_an_agent_closes_fully_even_if_that_is_cancelled(server):
+    server.play(calls(call("bash", command="sleep 500 &")), says("ok"))
+    agent = new_agent(mode="full")
+    await agent.run("go")
+    closing = asyncio.create_task(agent.aclose())
+    await asyncio.sleep(0)
+    closing.cancel()
+    await asyncio.wait([closing])
+    assert (closing.cancelled(), agent.jobs()[0].is_running) == (True, False)
+    await Agent(continue_=True).aclose()
+
+
+async def test_the_wrong_event_loop_is_named_and_leaves_no_session_locked(server):
+    server.play(says("ok"))
+    async with new_agent() as agent:
+        await agent.run("go")
+        with pytest.raises(RuntimeError, match="stays on the event loop"):
+            await asyncio.to_thread(asyncio.run, agent.run("again"))
+    with pytest.raises(RuntimeError, match="An event loop is running") as raised:
+        toh_cli.run("again", continue_=True)
+    async with Agent(continue_=True) as agent:
+        assert (await agent.run("again")).ok, raised
+
+
+def test_a_parent_that_ignores_sigchld_makes_no_check_pass(server):
+    server.play(says("ok"))
+    command = [sys.executable, "-m", "toh_cli", "-m", MODEL, "--mode", "full", "--check", "false", "go on"]
+    previous = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        with pytest.raises(RuntimeError, match="ignores SIGCHLD"):
+            Agent(model=MODEL)
+        ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    finally:
+        signal.signal(signal.SIGCHLD, previous)
+    assert ("failed (exit 1)" in ran.stderr, "check failed" in ran.stderr) == (True, True)
+
+
 async def test_a_closed_agent_is_idle_and_runs_nothing(server):
     async with new_agent() as agent:
         agent.follow_up("never")
@@ -495,15 +593,38 @@ class NotAsync(Hooks):
         pass
 
 
+class Mistyped(Hooks):
+    async def before_tools(self, turn, call):
+        pass
+
+
+class LacksTurn(Hooks):
+    async def before_tool(self, call):
+        pass
+
+
+def yields():
+    yield 1
+
+
+def takes_a_path(path: Path) -> None:
+    pass
+
+
+def exit_plan_mode() -> None:
+    pass
+
+
 WRONG_OPTIONS = {
     TypeError: [
+        *({"hooks": [Mistyped()]}, {"hooks": [LacksTurn()]}, {"tools": [yields]}, {"tools": [takes_a_path]}),
         *({"modle": "x"}, {"approve": True}, {"hooks": [Hooks]}, {"hooks": [NotAsync()]}),
         *({"tools": [untyped]}, {"tools": [lambda: 1]}, {"tools": add}, {"mcp": {"a": {"url": "x"}}}),
     ],
     ValueError: [
         *({"mode": "yolo"}, {"thinking": "hard"}, {"max_steps": 0}, {"max_tokens": "9"}, {"max_cost": -1}),
         *({"allow": "bash:*"}, {"cwd": 3}, {"resume": "a"}, {"record": "a", "replay": "b"}),
-        *({"tools": [read]}, {"tools": [add, add]}, {"web_search": "yes"}),
+        *({"tools": [read]}, {"tools": [add, add]}, {"tools": [exit_plan_mode]}, {"web_search": "yes"}),
     ],
     TohError: [
         *({"cwd": "missing"}, {"model": "nobody/coder"}, {"provider": "nobody"}, {"allow": ["nothing:x"]}),

@@ -95,6 +95,13 @@ def test_fail_on_counts_that_severity_and_above(server, workspace, fail_on, ok):
     assert (result.ok, len(result.data["findings"])) == (ok, 1)
 
 
+def test_an_unreadable_answer_fails_without_blaming_a_schema_of_the_users(server, workspace):
+    (workspace / "new.py").write_text("x = 1\n")
+    server.play(says("Looks fine."))
+    error = toh_cli.review(model=MODEL).error
+    assert (error.reason, error.hint) == ("SCHEMA_MISMATCH", "Review again, or choose a stronger model.")
+
+
 def test_in_github_actions_a_finding_is_one_annotation(cli, server, workspace, monkeypatch):
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     make_files(workspace, {"b.py": ""})

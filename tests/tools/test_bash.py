@@ -1,4 +1,5 @@
 import asyncio
+import os
 import random
 import sys
 import tracemalloc
@@ -72,6 +73,38 @@ async def test_cancelling_ends_the_group(tools, workspace, monkeypatch, backgrou
         await running
     await until(lambda: not is_running(pid))
     assert tools.context.partial_output == ("" if background else "early")
+
+
+async def test_a_child_that_writes_elsewhere_has_time_to_clean_up(tools, workspace, monkeypatch):
+    monkeypatch.setattr("toh_cli.tools.jobs.Job.stop.__defaults__", (PATIENCE,))
+    child = "trap 'sleep 0.1; touch cleaned; exit' TERM; echo 1 > pid; while :; do sleep 0.02; done"
+    await tools("bash", command=f"({child}) &> /dev/null & wait", background=True)
+    await pid_in(workspace / "pid")
+    await tools("job", id=1, stop=True)
+    assert (workspace / "cleaned").exists()
+
+
+@pytest.mark.parametrize("has_pidfd", [True, False])
+async def test_an_exit_status_that_the_program_around_toh_took_is_no_success(tools, monkeypatch, has_pidfd):
+    def collect_twice(pid, options, collect=os.waitpid):
+        collect(pid, options)
+        return collect(pid, options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("os.waitpid", collect_twice)
+        if not has_pidfd:
+            patch.delattr("os.pidfd_open", raising=False)
+        result = await tools("bash", command="exit 1")
+    assert (result.status, result.exit_code) == ("error", 255)
+
+
+async def test_a_fork_of_the_program_does_not_keep_toh_from_closing(tools):
+    await tools("bash", command="true")
+    inherited = os.dup(tools.workspace.watchdog._shell.stdin.fileno())
+    try:
+        await asyncio.wait_for(tools.workspace.aclose(), PATIENCE)
+    finally:
+        os.close(inherited)
 
 
 async def test_a_flood_keeps_its_start_and_end_in_bounded_memory(tools):

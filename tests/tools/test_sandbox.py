@@ -1,19 +1,22 @@
+import asyncio
 import os
 import re
 import socket
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 import pytest
 from support.program import needs
 from support.tools import git, make_files
-from support.waiting import until
+from support.waiting import PATIENCE, until
 
 from toh_cli.core.events import ApprovalResponse, Notice
 from toh_cli.tools.process import Launch
 from toh_cli.tools.sandbox import Seatbelt, sandbox_status
+from toh_cli.tools.sandbox.confinement import Sandbox
 from toh_cli.tools.sandbox.layout import Layout
 
 WORKS, REASON = sandbox_status(Path(__file__).parent)
@@ -456,6 +459,24 @@ async def test_a_hooks_script_cannot_be_changed_and_the_note_says_why(auto, work
 
 
 @needs_sandbox
+async def test_an_interrupt_while_a_command_is_confined_leaves_nothing_open(auto, monkeypatch):
+    began, interrupted, closed = threading.Event(), threading.Event(), threading.Event()
+
+    def confine_late(self, launch, *arguments, confine=Sandbox.confine, **options):
+        began.set()
+        interrupted.wait(PATIENCE)
+        launch.cleanup.callback(closed.set)
+        return confine(self, launch, *arguments, **options)
+
+    monkeypatch.setattr(Sandbox, "confine", confine_late)
+    running = asyncio.create_task(auto("bash", command="true"))
+    await until(began.is_set)
+    running.cancel()
+    await asyncio.wait([running])
+    interrupted.set()
+    await until(closed.is_set)
+
+
 async def test_a_stopped_command_can_clean_up(auto, workspace, monkeypatch):
     def kill_on_a_busy_machine(pid, number, kill=os.kill):
         kill(pid, number)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Unpack
 from msgspec.structs import replace
 
 from toh_cli.agent import tokens
-from toh_cli.agent.arguments import Prompt, RunOptions, check_prompt
+from toh_cli.agent.arguments import Prompt, RunOptions, check_prompt, is_in_event_loop
 from toh_cli.agent.base import BaseAgent
 from toh_cli.agent.compaction import Compactor
 from toh_cli.agent.model import UsageTracker, thinking_level
@@ -357,10 +357,14 @@ class Agent(BaseAgent):
 
 def run(prompt: str, *, attach: Sequence[str | Path] = (), **options: Unpack[RunOptions]) -> TurnResult:
     """Run one turn in a new agent, from code that is not async. The options are those of `Agent`."""
-    return run_once(Agent(**options), prompt, attach)
+    return run_once(partial(Agent, **options), prompt, attach)
 
 
-def run_once(agent: Agent, prompt: str, attach: Sequence[str | Path] = ()) -> TurnResult:
+def run_once(new_agent: Callable[[], Agent], prompt: str, attach: Sequence[str | Path] = ()) -> TurnResult:
+    if is_in_event_loop():
+        raise RuntimeError("An event loop is running, so use `async with` an agent, and await its `run`.")
+    agent = new_agent()
+
     async def run_and_close() -> TurnResult:
         async with agent:
             return await agent.run(prompt, attach=attach)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import os
+import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from toh_cli.core.paths import attempts_dir, working_folder
 from toh_cli.core.secrets import Redactor
 from toh_cli.sessions.session import Session
 from toh_cli.sessions.store import session_for
-from toh_cli.tools.registry import BUILTIN_TOOLS
+from toh_cli.tools.registry import tool_class
 from toh_cli.tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -58,9 +59,9 @@ def checked_tools(tools: Sequence[Callable[..., Any] | Tool[Any]]) -> list[Tool[
     from toh_cli.tools.function import FunctionTool
 
     checked = [tool if isinstance(tool, Tool) else FunctionTool(tool) for tool in tools]
-    taken = set(BUILTIN_TOOLS)
+    taken = {"mcp_lookup", "mcp_call"}
     for tool in checked:
-        if tool.name in taken or tool.name.startswith("mcp__"):
+        if tool.name in taken or tool.name.startswith("mcp__") or tool_class(tool.name) is not Tool:
             raise ValueError(f"The tool name {tool.name!r} is taken.")
         taken.add(tool.name)
     return checked
@@ -70,10 +71,35 @@ def checked_hooks(hooks: Sequence[Hooks]) -> list[Hooks]:
     for hook in hooks:
         if not isinstance(hook, Hooks):
             raise TypeError(f"Each of hooks must be an instance of a Hooks subclass, not {hook!r}.")
-        for name, _ in inspect.getmembers(Hooks, inspect.iscoroutinefunction):
-            if not inspect.iscoroutinefunction(getattr(hook, name)):
-                raise TypeError(f"{type(hook).__name__}.{name} must be async.")
+        for name in dir(hook):
+            if name.startswith(("before_", "after_")) and callable(method := getattr(hook, name)):
+                _check_hook_method(f"{type(hook).__name__}.{name}", method, vars(Hooks).get(name))
     return list(hooks)
+
+
+def _check_hook_method(name: str, method: Callable[..., Any], declared: Callable[..., Any] | None) -> None:
+    if not declared:  # A guard with a mistyped name would let everything pass.
+        raise TypeError(f"{name} would never be called, since Hooks has no such method.")
+    if not inspect.iscoroutinefunction(method):
+        raise TypeError(f"{name} must be async.")
+    _, *parameters = inspect.signature(declared).parameters
+    try:
+        inspect.signature(method).bind(*parameters)
+    except TypeError:
+        raise TypeError(f"{name} must take ({', '.join(parameters)}).") from None
+
+
+def require_exit_statuses() -> None:
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+        raise RuntimeError("This program ignores SIGCHLD, so toh could not tell whether a command failed.")
+
+
+def is_in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 def check_prompt(prompt: Prompt, attach: Sequence[str | Path]) -> None:
@@ -121,8 +147,4 @@ def remove_abandoned_attempts() -> list[str]:
 
 def open_session(options: Options) -> Session:
     """Outside an event loop, it can wait a moment for the lock of a toh that was killed."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return session_for(options)
-    return session_for(options, lock_timeout=0)
+    return session_for(options, lock_timeout=0) if is_in_event_loop() else session_for(options)

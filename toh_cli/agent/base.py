@@ -69,6 +69,7 @@ class BaseAgent:
     ) -> None:
         """A wrong option raises here. A front end that has opened the session already gives `session`."""
         check_options(options)
+        arguments.require_exit_statuses()
         arguments.check_functions(approve=approve, answer=answer, review_plan=review_plan)
         self.redactor = Redactor()
         self._temporary_images = TemporaryImages()
@@ -105,6 +106,7 @@ class BaseAgent:
                 self.add_dir(folder)
             self._models.check_options(self.redactor)
             on_error.pop_all()
+        self._closing: asyncio.Task[None] | None = None
         self._presence = Presence(self.cwd)
         self._extensions = Extensions(self.cwd, self._permissions, self._models)
         self._builder = TurnBuilder(
@@ -146,6 +148,15 @@ class BaseAgent:
 
     async def aclose(self) -> None:
         """Stop the running turn, background commands and MCP servers, and release the session."""
+        self._closing = self._closing or asyncio.create_task(self._close())
+        try:
+            await asyncio.shield(self._closing)  # Cut short, it would leave the session locked.
+        except asyncio.CancelledError:
+            if not self._runner.is_running:  # Or the caller may be the very turn that is waited for.
+                await asyncio.wait([self._closing])
+            raise
+
+    async def _close(self) -> None:
         await self._runner.aclose()
         if self._builder.command_hooks:
             await self._builder.command_hooks.aclose()
@@ -163,7 +174,7 @@ class BaseAgent:
             self._runner.emit(Notice(advice))
 
     def cancel(self) -> bool:
-        """Stop the running turn, whose result is then ABORTED. False if nothing is running."""
+        """Stop the running turn, whose result is then ABORTED. False if none runs. Any thread can call it."""
         self._runner.cancel()
         return self._runner.is_running
 
@@ -360,6 +371,8 @@ class BaseAgent:
                     await hook.after_turn(turn)
                 except Exception as hook_error:
                     error = error or hook_error
+                except asyncio.CancelledError:  # From a task of its own. The other hooks must still run.
+                    error = error or TohError("ABORTED", "Interrupted.")
         while turn and route and route.reference in turn.model.fallbacks:
             route = turn.model.fallbacks[route.reference]
         self._turn = self._route = None

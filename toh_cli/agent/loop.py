@@ -6,6 +6,7 @@ import itertools
 import re
 import time
 from collections import deque
+from typing import TypeVar
 
 from msgspec.structs import asdict, replace
 
@@ -24,6 +25,8 @@ from toh_cli.sessions.session import LogEntry, UsageRecord, Withheld
 from toh_cli.tools.registry import error_result
 from toh_cli.tools.tool import MAX_OUTPUT_BYTES
 from toh_cli.transports.request import Request
+
+T = TypeVar("T")
 
 MAX_CORRECTIONS = 2  # For a cut-off call, a call written as prose, and an answer that misses the schema.
 _MAX_PAUSES = 20
@@ -85,7 +88,7 @@ async def _store_prompt(turn: TurnContext, prompt: UserMessage, route: Route) ->
     """The choice of model and the system prompt follow it in the log, where they have changed."""
     session, is_retry = turn.session, not prompt.content
     for hook in turn.hooks:
-        prompt = await hook.before_prompt(turn, prompt) or prompt
+        prompt = _replaced(prompt, await hook.before_prompt(turn, prompt))
     system_prompt, update = update_system_prompt(session.system_prompt, turn.sections, turn.tools.specs)
     parts = [update, *prompt.content] if update else [*prompt.content]
     if is_retry and all(isinstance(message, AssistantMessage) for message in session.context[-1:]):
@@ -180,7 +183,7 @@ async def _continues_after(turn: TurnContext, answer: AssistantMessage) -> bool:
     if await _add_steering(turn):
         return True
     for hook in turn.hooks:
-        if feedback := await hook.before_stop(turn, answer):
+        if feedback := _replaced("", await hook.before_stop(turn, answer)):
             _check_limits(turn)
             turn.store(UserMessage((Note(feedback),)))
             return True
@@ -192,12 +195,21 @@ async def _add_steering(turn: TurnContext) -> bool:
     while messages := turn.take_steering():
         for message in messages:
             for hook in turn.hooks:
-                message = await hook.before_steering(turn, message) or message
+                message = _replaced(message, await hook.before_steering(turn, message))
             if message.content:
                 has_added = True
                 turn.store(message)
                 turn.emit(events.Steered(message))
     return has_added
+
+
+def _replaced(original: T, returned: T | None) -> T:
+    """A hook that returns False may mean to block something, which must not go ahead."""
+    if returned is None:
+        return original
+    if not isinstance(returned, kind := type(original)):
+        raise TypeError(f"A hook returned a {type(returned).__name__}, and not a {kind.__name__} or None.")
+    return returned
 
 
 def _check_limits(turn: TurnContext) -> None:
@@ -282,8 +294,8 @@ class _CallRun:
                 if self._is_cut_off:
                     raise ToolError(*_CUT_OFF)
                 for hook in turn.hooks:
-                    if changed := await hook.before_tool(turn, context.call):
-                        context.call = replace(changed, id=call.id)
+                    if (changed := await hook.before_tool(turn, context.call)) is not None:
+                        context.call = replace(_replaced(call, changed), id=call.id)
             except ToolError as error:
                 result = error_result(error, context)
             else:
@@ -291,7 +303,7 @@ class _CallRun:
                 result = await turn.tools.run(context)
         # Until every hook has seen it, the result is not fit for the model: a hook may withhold it.
         for hook in turn.hooks:
-            result = await hook.after_tool(turn, call, result) or result
+            result = _replaced(result, await hook.after_tool(turn, call, result))
         self._result = replace(result, call_id=call.id, name=call.name)
 
     def report(self) -> ToolResult:

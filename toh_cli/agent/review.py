@@ -126,7 +126,7 @@ def review(
     **options: Unpack[RunOptions],
 ) -> TurnResult:
     """Run one review, from code that is not async. The options are those of `Reviewer`."""
-    return run_once(Reviewer(base=base, commit=commit, fail_on=fail_on, **options), prompt)
+    return run_once(partial(Reviewer, base=base, commit=commit, fail_on=fail_on, **options), prompt)
 
 
 async def review_for(agent: Agent, typed: str, show: Emit) -> TurnResult:
@@ -150,6 +150,8 @@ async def review_for(agent: Agent, typed: str, show: Emit) -> TurnResult:
 
 
 class _Review(SchemaCheck):
+    hint = "Review again, or choose a stronger model."
+
     def __init__(self, change: Change, closed: list[str], fail_on: Severity | None) -> None:
         super().__init__(Schema(_SCHEMA))
         self._change = change

@@ -1,6 +1,7 @@
 """One piece of work at a time: the busy lock, cancellation, the queues, and the event channel."""
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -32,9 +33,15 @@ class Runner:
         self._follow_ups: deque[tuple[str, Work]] = deque()
         self._follow_up_task: asyncio.Task[None] | None = None
         self._is_closed = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread: int | None = None  # The loop's.
 
     async def run(self, work: Work, finish: Finish[T], listener: Emit | None = None) -> T:
         """Run `work` after any earlier work. `finish` then gets its error, and is never cancelled."""
+        loop = asyncio.get_running_loop()
+        if self._loop not in (None, loop):  # Its connections and jobs belong to that one.
+            raise RuntimeError("An agent stays on the event loop of its first turn. Resume it in a new one.")
+        self._loop, self._thread = loop, threading.get_ident()
         async with self._lock:
             if self._is_closed:
                 raise RuntimeError("The agent is closed.")
@@ -64,7 +71,10 @@ class Runner:
     def cancel(self) -> None:
         if task := self._task:
             self._task = None  # A second cancellation would interrupt the clean-up.
-            task.cancel()
+            if threading.get_ident() == self._thread:
+                task.cancel()
+            else:
+                task.get_loop().call_soon_threadsafe(task.cancel)
 
     def fail(self, error: Exception) -> None:
         """End the work for an error in a callback, which a running tool must not take for its own."""

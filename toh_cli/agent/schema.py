@@ -34,6 +34,7 @@ class SchemaCheck(Hooks):
     """Asks for an answer of the schema's shape, and sends one that misses it back to the model."""
 
     runs_in_subagents = False
+    hint = ""  # For a schema that is not the user's own.
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
@@ -49,6 +50,7 @@ class SchemaCheck(Hooks):
         except TohError as mismatch:
             self._corrections += 1
             if self._corrections > MAX_CORRECTIONS:
+                mismatch.hint = self.hint or mismatch.hint
                 raise
             return f"{mismatch.message} Reply with the corrected JSON alone."
         return None

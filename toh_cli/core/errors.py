@@ -221,6 +221,9 @@ class TohError(Exception):
     def __str__(self) -> str:
         return self.message
 
+    def __repr__(self) -> str:
+        return f"TohError({self.reason!r}, {self.message!r})"
+
     @property
     def message(self) -> str:
         return f"{self._message} {one_line(self._quote, _MAX_QUOTE_LENGTH)}" if self._quote else self._message

@@ -58,7 +58,7 @@ class ApprovalResponse(Struct, frozen=True):
 
 
 class BaseEvent(Struct, frozen=True):
-    type: ClassVar[str]
+    type: ClassVar[str]  # A literal in each event, so that a type checker can tell them apart by it.
     json_fields: ClassVar[tuple[str, ...]] = ()
 
     def to_json(self) -> Json:
@@ -69,7 +69,7 @@ class BaseEvent(Struct, frozen=True):
 class TurnStarted(BaseEvent, frozen=True):
     """The turn has passed the checks that need no request."""
 
-    type = "start"
+    type: ClassVar[Literal["start"]] = "start"
     json_fields = ("session_id", "provider", "model")
 
     session_id: str
@@ -80,7 +80,7 @@ class TurnStarted(BaseEvent, frozen=True):
 class StepStarted(BaseEvent, frozen=True):
     """A model call begins. The first is 1."""
 
-    type = "step"
+    type: ClassVar[Literal["step"]] = "step"
     json_fields = ("n",)
 
     n: int
@@ -89,7 +89,7 @@ class StepStarted(BaseEvent, frozen=True):
 class ReasoningDelta(BaseEvent, frozen=True, gc=False):
     """More of the model's reasoning."""
 
-    type = "reasoning"
+    type: ClassVar[Literal["reasoning"]] = "reasoning"
     json_fields = ("delta",)
 
     delta: str
@@ -98,7 +98,7 @@ class ReasoningDelta(BaseEvent, frozen=True, gc=False):
 class TextDelta(BaseEvent, frozen=True, gc=False):
     """More of the model's message."""
 
-    type = "text"
+    type: ClassVar[Literal["text"]] = "text"
     json_fields = ("delta",)
 
     delta: str
@@ -107,7 +107,7 @@ class TextDelta(BaseEvent, frozen=True, gc=False):
 class ToolCallDelta(BaseEvent, frozen=True, gc=False):
     """More of a call's arguments. The first one for a call can be empty."""
 
-    type = "tool_call_delta"
+    type: ClassVar[Literal["tool_call_delta"]] = "tool_call_delta"
     json_fields = ("id", "name", "delta")
 
     id: str
@@ -118,7 +118,7 @@ class ToolCallDelta(BaseEvent, frozen=True, gc=False):
 class WebSearched(BaseEvent, frozen=True):
     """A web search that the provider ran itself."""
 
-    type = "search"
+    type: ClassVar[Literal["search"]] = "search"
     json_fields = ("queries", "sources")
 
     search: messages.Search
@@ -135,7 +135,7 @@ class WebSearched(BaseEvent, frozen=True):
 class StepFinished(BaseEvent, frozen=True):
     """The model's reply is whole, with these token counts. Its calls follow."""
 
-    type = "usage"
+    type: ClassVar[Literal["usage"]] = "usage"
     json_fields = Usage.__struct_fields__
 
     input: int
@@ -149,7 +149,7 @@ class StepFinished(BaseEvent, frozen=True):
 class Retrying(BaseEvent, frozen=True):
     """The step starts over after `delay` seconds, and its earlier deltas are void."""
 
-    type = "retry"
+    type: ClassVar[Literal["retry"]] = "retry"
     json_fields = ("attempt", "delay", "error")
 
     attempt: int
@@ -166,7 +166,7 @@ class Retrying(BaseEvent, frozen=True):
 class ToolCallStarted(BaseEvent, frozen=True):
     """A call is whole. `arguments` is null unless they are a JSON object. Results follow in call order."""
 
-    type = "tool_call"
+    type: ClassVar[Literal["tool_call", "check_start"]] = "tool_call"
     json_fields: ClassVar[tuple[str, ...]] = ("id", "name", "arguments")
 
     call: ToolCall
@@ -187,7 +187,7 @@ class ToolCallStarted(BaseEvent, frozen=True):
 class ApprovalRequested(BaseEvent, frozen=True):
     """A call waits for the agent's `approve` function. Requests come one at a time."""
 
-    type = "approval"
+    type: ClassVar[Literal["approval"]] = "approval"
 
     request: ApprovalRequest
 
@@ -195,7 +195,7 @@ class ApprovalRequested(BaseEvent, frozen=True):
 class ToolCallProgress(BaseEvent, frozen=True):
     """More output from a running call, printable already."""
 
-    type = "tool_progress"
+    type: ClassVar[Literal["tool_progress"]] = "tool_progress"
 
     id: str
     text: str
@@ -204,7 +204,7 @@ class ToolCallProgress(BaseEvent, frozen=True):
 class SubagentEvent(BaseEvent, frozen=True):
     """An event of the subagent that the `task` call `id` started."""
 
-    type = "subagent"
+    type: ClassVar[Literal["subagent"]] = "subagent"
 
     id: str
     event: Event
@@ -213,7 +213,7 @@ class SubagentEvent(BaseEvent, frozen=True):
 class ToolCallFinished(BaseEvent, frozen=True):
     """What the model is told of a call."""
 
-    type = "tool_result"
+    type: ClassVar[Literal["tool_result", "check"]] = "tool_result"
     json_fields: ClassVar[tuple[str, ...]] = ("id", "status", "output")
 
     result: ToolResult
@@ -225,6 +225,10 @@ class ToolCallFinished(BaseEvent, frozen=True):
     @property
     def status(self) -> ToolStatus:
         return self.result.status
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
 
     @property
     def output(self) -> str:
@@ -244,15 +248,11 @@ class CheckFinished(ToolCallFinished, frozen=True):
     type = "check"
     json_fields = ("ok", "output")
 
-    @property
-    def ok(self) -> bool:
-        return self.status == "ok"
-
 
 class Steered(BaseEvent, frozen=True):
     """A message that was queued during the turn has joined the conversation."""
 
-    type = "steered"
+    type: ClassVar[Literal["steered"]] = "steered"
 
     message: messages.UserMessage
 
@@ -286,7 +286,7 @@ class AttemptResult(Struct, frozen=True):
 class AttemptUpdated(BaseEvent, frozen=True):
     """An attempt has moved on. The events of the one that is applied follow once all have ended."""
 
-    type = "attempt"
+    type: ClassVar[Literal["attempt"]] = "attempt"
     json_fields = ("attempt",)
 
     attempt: AttemptResult
@@ -296,13 +296,13 @@ class AttemptUpdated(BaseEvent, frozen=True):
 class CompactionStarted(BaseEvent, frozen=True):
     """A summary is being written."""
 
-    type = "compaction_start"
+    type: ClassVar[Literal["compaction_start"]] = "compaction_start"
 
 
 class CompactionFinished(BaseEvent, frozen=True):
     """The older part of the conversation has been replaced by a summary."""
 
-    type = "compaction"
+    type: ClassVar[Literal["compaction"]] = "compaction"
     json_fields = ("tokens_before", "tokens_after")
 
     tokens_before: int
@@ -313,7 +313,7 @@ class CompactionFinished(BaseEvent, frozen=True):
 class Notice(BaseEvent, frozen=True):
     """Something that toh tells the user."""
 
-    type = "notice"
+    type: ClassVar[Literal["notice"]] = "notice"
     json_fields = ("message",)
 
     text: str
@@ -360,7 +360,7 @@ class Finding(Struct, frozen=True):
 class TurnResult(BaseEvent, frozen=True, kw_only=True):
     """All that --json prints, and the last line of --jsonl. The last fields come with their options."""
 
-    type = "result"
+    type: ClassVar[Literal["result"]] = "result"
     json_fields = (
         *("ok", "session_id", "provider", "model", "text", "reasoning", "steps", "files_changed"),
         *("tool_calls", "usage", "cost_usd", "error", "data", "check", "worktree", "attempts"),

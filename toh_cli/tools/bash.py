@@ -30,6 +30,7 @@ from toh_cli.tools.tool import Tool, ToolContext, ToolKind
 
 if TYPE_CHECKING:
     from toh_cli.tools.sandbox.layout import Snapshot
+    from toh_cli.tools.sandbox.notes import Explainer
 
 _DEFAULT_TIMEOUT = 120
 MAX_TIMEOUT = 3600
@@ -198,6 +199,7 @@ class _Run:
             cd = f"cd {shlex.quote(os.path.join('.', context.workspace.label(folder)))}"
             self._command, self._script = f"{cd} && {arguments.command}", f"{cd} || exit; {arguments.command}"
         self._before: Snapshot | None = None  # Set if it can write, and is in the sandbox.
+        self._is_abandoned = False
         self.notes: list[str] = []  # For the model.
 
     async def start(self, on_output: OnOutput) -> Process:
@@ -217,6 +219,7 @@ class _Run:
                 await context.before_change()
             return Process(launch, on_output, workspace.watchdog)
         except BaseException:
+            self._is_abandoned = True
             launch.cleanup.close()
             raise
 
@@ -268,12 +271,18 @@ class _Run:
 
         context, command, background = self._context, self._command, self._arguments.background
         sandbox = context.workspace.sandbox(context.permissions)
+
+        def confine() -> tuple[Snapshot, Explainer]:
+            try:
+                return sandbox.confine(launch, command, is_writable=is_writable, background=background)
+            finally:
+                if self._is_abandoned:  # An interrupt does not stop this thread.
+                    launch.cleanup.close()
+
         try:
             if is_writable and context.permissions.can_ask:
                 await sandbox.ask_about_secret_files(self._ask_about)
-            before, explainer = await asyncio.to_thread(
-                sandbox.confine, launch, command, is_writable=is_writable, background=background
-            )
+            before, explainer = await asyncio.to_thread(confine)
         except NoSandbox as reason:
             if is_writable and sandbox.reported_failure != str(reason):
                 sandbox.reported_failure = str(reason)

@@ -127,8 +127,7 @@ class Job:
     async def _follow(self) -> None:
         await self.process.wait()
         await self.process.drain(_GROUP_POLL)
-        while self.process.has_survivors():  # noqa: ASYNC110 - Nothing signals the end of a group.
-            await asyncio.sleep(_GROUP_POLL)
+        await self.process.wait_for_survivors(_GROUP_POLL)
         self.process.release()
 
 

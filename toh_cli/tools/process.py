@@ -21,10 +21,11 @@ OnOutput = Callable[[bytes], None]
 _READ_SIZE = 256 * 1024
 _POLL = 0.01
 _FEW_PROCESSES = 16
+_UNKNOWN_STATUS = 255
 
 # Keeps the last line that toh sent, and when toh is gone, however it went, ends the groups named there.
 _WATCHDOG = """
-while read -r line; do groups=$line; done
+while read -r line && [ "$line" != end ]; do groups=$line; done
 for group in $groups; do kill -s KILL -- "-$group"; pkill -KILL -s "$group"; done
 """
 
@@ -63,6 +64,10 @@ class Watchdog:
 
     def watch(self, group: int) -> None:
         self._groups.add(group)
+        self.start()
+        self._report()
+
+    def start(self) -> None:
         self._shell = self._shell or subprocess.Popen(
             ["/bin/sh", "-c", _WATCHDOG],
             stdin=subprocess.PIPE,
@@ -73,7 +78,6 @@ class Watchdog:
             env={},
             start_new_session=True,
         )
-        self._report()
 
     def forget(self, group: int) -> None:
         self._groups.discard(group)
@@ -82,7 +86,7 @@ class Watchdog:
     def close(self) -> None:
         """This waits for the shell to exit, so async code calls it in a thread."""
         if self._shell:
-            self._shell.communicate()
+            self._shell.communicate(b"end\n")  # A fork of this process can hold the pipe open.
             self._shell = None
 
     def _report(self) -> None:
@@ -101,6 +105,7 @@ class Process:
         self._watchdog = watchdog
         self._exited, self._drained = asyncio.Event(), asyncio.Event()
         self._released = self._is_alone = False
+        watchdog.start()  # If it cannot, nothing must be left running.
         self._pipe, writing = _open_terminal() if launch.has_terminal else os.pipe()
         try:
             self._leader = subprocess.Popen(
@@ -169,6 +174,10 @@ class Process:
         members = _groups_by_member(self.group)
         return not (members and all(map(_has_ended, members)))
 
+    async def wait_for_survivors(self, interval: float) -> None:
+        while self.has_survivors():  # noqa: ASYNC110 - Nothing signals the end of a group.
+            await asyncio.sleep(interval)
+
     async def end(self, grace: float) -> None:
         """End the whole group: gently, and after `grace` seconds by force."""
         try:
@@ -176,9 +185,11 @@ class Process:
                 if self.launch.has_terminal:  # A shell on a terminal ends only when that hangs up.
                     self._read()
                     self._close_pipe()
-                # An orphan that has ended stays in the group until init collects it, but has closed the pipe.
-                await self.drain(grace)
-                await self.wait(grace if self._drained.is_set() else _POLL)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(grace):
+                        await self._exited.wait()
+                        await self.wait_for_survivors(_POLL)
+                await self.drain(_POLL)
         finally:
             self._signal(signal.SIGKILL)
             self.release()
@@ -264,11 +275,11 @@ def _collect_on_exit(
     def on_readable(descriptor: int) -> None:
         loop.remove_reader(descriptor)
         os.close(descriptor)
-        child.wait()
+        _collect(child)
         then()
 
     def wait_in_thread() -> None:
-        child.wait()
+        _collect(child)
         with suppress(RuntimeError):  # The loop is closed.
             loop.call_soon_threadsafe(then)
 
@@ -278,6 +289,14 @@ def _collect_on_exit(
             loop.add_reader(descriptor, on_readable, descriptor)
             return
     threading.Thread(target=wait_in_thread, daemon=True).start()
+
+
+def _collect(child: subprocess.Popen[bytes]) -> None:
+    """`Popen.wait` would report success for a child that the program around toh has collected first."""
+    try:
+        child.returncode = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])
+    except ChildProcessError:
+        child.returncode = _UNKNOWN_STATUS
 
 
 def _has_ended(pid: int) -> bool:

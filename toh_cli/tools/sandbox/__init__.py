@@ -187,7 +187,7 @@ class Bubblewrap:
 
     def close(self) -> None:
         if self._holder:
-            self._holder.communicate()
+            self._holder.communicate(b"\n")  # A fork of this process can hold the pipe open.
             self._holder, self._entry = None, []
 
     def _open_network(self) -> None:
