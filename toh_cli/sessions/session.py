@@ -228,11 +228,14 @@ class TurnTree:
                 self.current.is_answered = True
                 self.current.answer = entry.text[:_MAX_TEXT_LENGTH] or self.current.answer
 
-    def positions(self, turn: str | None = None) -> set[int]:
-        """Of the entries on the current branch, or on the one that ends with `turn`."""
-        found, position = set(), self._end if turn is None else self.turns[turn].last
+    def off_branch(self, turn: str | None = None) -> set[int]:
+        """The positions of the entries off the current branch, or off the one that ends with `turn`."""
+        found, position = (
+            set(range(len(self._previous))),
+            self._end if turn is None else self.turns[turn].last,
+        )
         while position >= 0:
-            found.add(position)
+            found.remove(position)
             position = self._previous[position]
         return found
 
@@ -294,7 +297,7 @@ class Session:
         self.refusals: dict[Origin, Refusal] = {}
         self._unstored: list[LogEntry] = []  # Every entry, when there is no log.
         self._started = False
-        self._has_branches = False
+        self._off_branch: set[int] | None = set()  # Positions in the log. None from a move to its replay.
         self._damaged = 0
         self._reset()
 
@@ -303,7 +306,7 @@ class Session:
             self._apply(self._count(entry))
         self._started = True
         self._damaged = self.log.damaged if self.log else 0
-        if self._has_branches:
+        if self._off_branch is None:
             self._replay()
 
     def append(self, *entries: LogEntry) -> None:
@@ -327,10 +330,10 @@ class Session:
         """Those of the current branch, or of the one that ends with the turn `branch`, read as needed."""
         if not self._started:
             return iter(())
-        if not (self._has_branches or branch):
-            return iter(self._entries())
-        positions = self.tree().positions(branch)
-        return (entry for position, entry in enumerate(self._entries()) if position in positions)
+        if self._off_branch is None:  # What is appended later joins the branch, so this is found once.
+            self._off_branch = self.tree().off_branch()
+        skipped = self.tree().off_branch(branch) if branch else self._off_branch
+        return (entry for position, entry in enumerate(self._entries()) if position not in skipped)
 
     def tree(self) -> TurnTree:
         return TurnTree(self._entries() if self._started else ())
@@ -400,7 +403,7 @@ class Session:
                 self.context = [*lead, *(self.context[-kept:] if kept else ())]
                 self.inherited = len(self.context)
             case Rewound() | Switched():
-                self._has_branches = True
+                self._off_branch = None
             case Withheld(note):
                 self._withhold_results(note)
 

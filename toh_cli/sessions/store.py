@@ -217,7 +217,7 @@ def _search_log(info: SessionInfo, needle: str) -> SearchHit | None:
         return None
     tree = TurnTree(log)
     for branch in (None, *(turn.id for turn in tree.other_branches())):
-        if matches := found.keys() & tree.positions(branch):
+        if matches := found.keys() - tree.off_branch(branch):
             return SearchHit(info, found[min(matches)], branch)
     return None
 
