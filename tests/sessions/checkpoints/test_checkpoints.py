@@ -313,13 +313,50 @@ def test_a_change_in_a_folder_that_was_then_locked_is_named(turns, monkeypatch):
     assert turns.notices == ["Undo does not cover d/f (unreadable)."]
 
 
-def test_a_commit_is_named_and_is_no_loss(turns):
-    sh("git init -q")
+def head():
+    return subprocess.check_output(["git", "rev-parse", "HEAD"], text=True)[:7]
+
+
+def test_a_commit_is_named_along_with_changes_to_files_and_is_no_loss(turns):
+    sh(f"git init -q; touch first; {ADD}")
+    first = head()
     turns.run("touch a; git add a")
     turns.run(COMMIT)
+    second = head()
     turns.run(f"touch b; {ADD}")
-    assert turns.notices == ["Undo does not cover .git (commits and branches)."] * 2
-    assert (turns.undo(), turns.undo()) == ((undo.Effect("b", "delete"),), ())
+    assert turns.notices == [f"Undo does not cover .git (new commits after {second})."]
+    assert turns.undo() == (undo.Effect("b", "delete"),)
+    plan = undo.plan_undo(Path.cwd())
+    assert (plan.effects, plan.uncovered) == ([], (undo.Conflict(".git", f"new commits after {first}"),))
+
+
+@pytest.mark.parametrize(
+    ("commands", "reason"),
+    [
+        (["git stash -q; git stash pop -q"], ""),
+        (["git reset -q"], ""),
+        (["git stash -q; git checkout -q HEAD~1", "git checkout -q main; git stash pop -q"], ""),
+        (["git reflog expire --expire=now --all"], ""),
+        (["git checkout -qb other"], "HEAD was main at {}"),
+        (["git reset -q --soft HEAD~1", f"{COMMIT}2"], "HEAD was at {}"),
+        ([f"{COMMIT}2 --amend"], "HEAD was at {}"),
+    ],
+)
+def test_a_move_of_head_is_named_unless_it_ends_where_it_began(turns, commands, reason):
+    sh(f"git init -qb main; git config user.name t; git config user.email t@example.com; touch a; {ADD}")
+    sh(f"touch b; {ADD}; echo 1 > a")
+    reason = reason.format(head())
+    turns.run(*commands)
+    assert turns.notices == ([f"Undo does not cover .git ({reason})."] if reason else [])
+    assert len(history.list_checkpoints(Path.cwd())) == bool(reason)
+
+
+def test_a_repository_that_was_made_again_is_a_loss_even_with_its_old_inode(turns):
+    sh(f"git init -q; touch a; {ADD}")
+    turns.run("tar cf old.tar .git; mv .git ..; rm -rf ../.git/*; mv ../.git .; git init -q")
+    turns.undo()
+    assert turns.notices == ["Undo does not cover .git (version control's own files)."]
+    assert os.path.exists("old.tar")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")

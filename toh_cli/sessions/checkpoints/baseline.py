@@ -300,6 +300,9 @@ class Baseline:
                 entry.stamp = hash((entry.mode, entry.uid, entry.gid))
             elif entry.reason == PACKAGES:
                 entry.stamp = self._packages.stamp(path)
+            elif entry.reason == HISTORY:  # A new one can get the old inode, but git writes this only once.
+                with suppress(OSError):
+                    entry.stamp = os.lstat(f"{path}/description").st_mtime_ns
         is_unwatched = entry.reason == PACKAGES or (status.st_nlink > 1 and not entry.is_folder)
         if is_unwatched and len(self._polled) < _MAX_POLLED and self._has_folder(path):
             self._polled.add(path)

@@ -1,4 +1,4 @@
-"""The files that the user's repository holds byte for byte, and which therefore need no copy.
+"""The user's repository: the files that it holds byte for byte, which need no copy, and how HEAD moves.
 
 Nothing in it is changed, and none of its hooks, filters or remotes is run.
 """
@@ -20,9 +20,12 @@ from typing import IO, Any
 from toh_cli.core.git import git_environment, git_folders
 from toh_cli.core.paths import stamp_of
 from toh_cli.core.storage import read_small_text
+from toh_cli.core.text import one_line
 from toh_cli.sessions.checkpoints.scratch import Entry
 
 MAX_FILE_BYTES = 10 << 20
+NEW_COMMITS = "new commits"
+_MAX_REFLOG_BYTES = 1 << 20
 _ASSUME_UNCHANGED, _EXTENDED, _STAGE = 0x8000, 0x4000, 0x3000
 _NOT_VOUCHED_FOR = _ASSUME_UNCHANGED | _EXTENDED | _STAGE
 _MAX_BATCH = 1000
@@ -34,6 +37,41 @@ _SHA256_CONFIG = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectforma
 
 # By name: the seconds and nanoseconds of the ctime and of the mtime, the size, the blob's id, and flags.
 IndexEntries = dict[str, tuple[int, int, int, int, int, bytes, int]]
+
+
+class Reflog:
+    """Git's record of where HEAD has been, to which it only adds."""
+
+    def __init__(self, root: Path) -> None:
+        self._file = str(git_folders(root)[0] / "logs/HEAD")
+
+    def size(self) -> int:
+        with suppress(OSError):
+            return os.path.getsize(self._file)
+        return 0
+
+    def since(self, size: int) -> bytes:
+        if (added := min(self.size() - size, _MAX_REFLOG_BYTES)) > 0:
+            with suppress(OSError), open(os.open(self._file, os.O_NONBLOCK), "rb") as file:
+                return os.pread(file.fileno(), added, size)
+        return b""
+
+
+def describe_moves(reflog: bytes) -> str:
+    """What these lines of a reflog come to. Empty if HEAD is back where it was, as after `git stash`."""
+    text = reflog.decode(errors="replace")
+    if not (moves := re.findall(r"(?m)^([0-9a-f]{40,}) ([0-9a-f]{40,}) [^\t\n]*\t?([^:\n]*)", text)):
+        return ""
+    first, last = moves[0][0], moves[-1][1]
+    switches = re.findall(r"\tcheckout: moving from (\S+) to (\S+)", text)
+    branch = switches[0][0] if switches and switches[0][0] not in (switches[-1][1], first) else ""
+    if first == last and not branch:
+        return ""
+    if not int(first, 16):  # There was no commit yet.
+        return NEW_COMMITS
+    if {action for old, new, action in moves if old != new} == {"commit"} and not branch:
+        return f"{NEW_COMMITS} after {first[:7]}"
+    return f"HEAD was {one_line(branch, 60)} at {first[:7]}" if branch else f"HEAD was at {first[:7]}"
 
 
 def _start_git(

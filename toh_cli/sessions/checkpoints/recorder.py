@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from toh_cli.core.diffs import is_binary
 from toh_cli.core.file_tree import FileTree
-from toh_cli.core.git import git_folders
 from toh_cli.core.paths import identity_of
 from toh_cli.sessions.checkpoints import (
     Call,
@@ -36,6 +35,7 @@ from toh_cli.sessions.checkpoints import (
 )
 from toh_cli.sessions.checkpoints import baseline as reasons
 from toh_cli.sessions.checkpoints.baseline import Baseline, Difference
+from toh_cli.sessions.checkpoints.git import Reflog, describe_moves
 from toh_cli.sessions.checkpoints.provenance import JobWrites, status_of
 from toh_cli.sessions.checkpoints.scratch import Activity, Entry, RunningCall, Scratch, busy_tohs, claim
 
@@ -54,7 +54,6 @@ _BUILD_OUTPUT = frozenset(
 
 KILLED = "toh was killed during the turn, so this may be your work"
 _OUTSIDE = "outside the workspace"
-_HISTORY = "commits and branches"
 _TOO_MANY = "too many files to follow"
 _GONE = "its earlier content is gone"
 _SHARED = "another toh changed it too"
@@ -74,9 +73,9 @@ class Recorder:
         self.root = root
         self.closing = threading.Event()  # Once set, from any thread, slow work raises `Closed`.
         self.baseline: Baseline | None = None
+        self.reflog = Reflog(root)
         self._is_secret = is_secret
         self._identity = identity_of(root)
-        self._reflog = str(git_folders(root)[0] / "logs/HEAD")
         self._cleanup = ExitStack()
 
     def baseline_for(self, trees: Sequence[FileTree]) -> Baseline:
@@ -100,10 +99,6 @@ class Recorder:
         """If so, none of its files is where it was, and yet none is lost. Deleting it is another matter."""
         return identity_of(self.root) != self._identity and os.fstat(self._folder).st_nlink > 0
 
-    def head_moves(self) -> int:
-        """Differs after a commit, a reset or a switch of branch."""
-        return status.st_size if (status := status_of(self._reflog)) else 0
-
     def hurry(self) -> None:
         """For an interrupt, from any thread. What the turn replaced is still saved, if not all it made."""
         if baseline := self.baseline:
@@ -118,7 +113,7 @@ class _OpenCall(Struct, eq=False):
     running: RunningCall
     named: set[str] = set()  # Paths to cover even where nothing is watched.
     outside: dict[str, os.stat_result | None] = {}  # What it names outside the workspace, as it was before.
-    head_moves: int = 0
+    reflog_size: int = 0
 
     def may_change(self, difference: Difference) -> bool:
         files, is_new_parent = self.running.files, difference.path in self.named and not difference.before
@@ -137,6 +132,7 @@ class TurnRecorder:
         self._root = recorder.root
         self._header = header
         self._name = name or new_name()
+        self._head_moves = b""  # What its commands have added to the reflog.
 
     def prepare(self) -> Baseline:
         """The slow part of a first call, which can be done while the model thinks."""
@@ -181,8 +177,8 @@ class TurnRecorder:
         return bool(baseline)
 
     def end_at_once(self, key: Hashable, jobs: Sequence[str]) -> bool:
-        call = self.calls.get(key)
-        if baseline := call and call.head_moves == self.recorder.head_moves() and self._quiet_baseline():
+        """`end`, likewise."""
+        if baseline := key in self.calls and self._quiet_baseline():
             self.recorder.jobs.after_call(jobs, ())
             self._close(baseline, key)
         return bool(baseline)
@@ -195,6 +191,9 @@ class TurnRecorder:
         try:
             for key in reversed(list(self.calls)):
                 self.end(key)
+            if moves := describe_moves(self._head_moves):  # Only now, since a later call may move it back.
+                history = Uncovered(b".git", moves, "changed", is_file=False)
+                self.open_writer().add(Call("", time.time_ns(), uncovered=[history]))
         finally:
             if self.recorder.baseline:
                 self.recorder.baseline.deadline = inf
@@ -239,12 +238,15 @@ class TurnRecorder:
         return baseline
 
     def _open(self, baseline: Baseline, key: Hashable, call: _OpenCall) -> None:
-        call.running.started, call.head_moves = provenance.file_clock(), self.recorder.head_moves()
+        call.running.started, call.reflog_size = provenance.file_clock(), self.recorder.reflog.size()
         self.calls[key] = call
         self._announce(baseline)
 
     def _close(self, baseline: Baseline, key: Hashable) -> None:
-        self.spans.append((self.calls.pop(key).running.started, time.time_ns()))
+        call = self.calls.pop(key)
+        self.spans.append((call.running.started, time.time_ns()))
+        if not call.running.files:
+            self._head_moves += self.recorder.reflog.since(call.reflog_size)
         self._announce(baseline)
 
     def _announce(self, baseline: Baseline) -> None:
@@ -290,7 +292,6 @@ class _CallReport:
         self._root, self._jobs = turn.recorder.root, turn.recorder.jobs
         self._call, self._outside = call.running, call.outside
         self._is_command = not call.running.files
-        self._head_moves = call.head_moves
         self._changes: list[Change] = []
         self._uncovered: dict[bytes, Uncovered] = {}
 
@@ -322,8 +323,6 @@ class _CallReport:
             is_known = self._baseline.covers(path) or provenance.is_temporary(path, self._root)
             if not is_known and provenance.has_written(self._call.command, self._call.started, path, before):
                 self._leave(path, _OUTSIDE, "lost" if before else "made")
-        if self._head_moves != self._turn.recorder.head_moves() and b".git" not in self._uncovered:
-            self._leave(".git", _HISTORY, "changed")
         for prefix, tree in self._baseline.trees.items():
             if not tree.is_complete:
                 self._leave(f"{prefix}.", _TOO_MANY, "changed")
