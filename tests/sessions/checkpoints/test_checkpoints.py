@@ -193,6 +193,27 @@ def test_a_tracked_file_comes_back_though_its_command_deleted_the_blob_too(
     assert contents("d") == before
 
 
+@pytest.mark.parametrize("option", ["--shared", "--no-local --filter=blob:none"])
+def test_a_clones_files_outlive_its_git_folder(turns, from_git, option):
+    sh(f"git init -q ../source; cd ../source; git config uploadpack.allowFilter true; echo 1 > a; {ADD}")
+    sh(f"git clone -q {option} ../source .; sleep 0.02; touch .git/index")
+    turns.run("rm -rf .git a")
+    turns.undo()
+    assert Path("a").read_text() == "1\n"
+
+
+def test_many_packs_take_a_small_share_of_the_descriptors(turns, from_git, monkeypatch):
+    sh(f"git init -q; mkdir d; for n in 1 2 3 4 5 6 7 8; do echo $n > d/$n; {ADD}; git repack -dq; done")
+    monkeypatch.setattr(os, "sysconf", lambda _: 32)
+    before = contents("d")
+    turns.run("true")
+    packs = {file.stat().st_ino for file in Path(".git/objects/pack").iterdir()}
+    assert sum(os.path.exists(each) and each.stat().st_ino in packs for each in Path("/dev/fd").iterdir()) == 4
+    turns.run("rm -rf .git d")
+    turns.undo()
+    assert contents("d") == before
+
+
 def test_ignore_rules_agree_with_gits(workspace):
     sh(r"""git init -q; mkdir -p app/web; cd app/web; echo secret > ../../.git/info/exclude
         printf '*.log\n!keep.log\n/app/web/dist/\n/top\n**/web/gen\n[a-c]?.o\nx/**/y\nz/\n' > ../../.gitignore

@@ -102,6 +102,8 @@ class Blobs:
         self._folder = folder
         self._root = root
         self._descriptors: list[int] = []
+        # macOS allows a process only 256, and one process can run several agents.
+        self._max_descriptors = min(_MAX_DESCRIPTORS, os.sysconf("SC_OPEN_MAX") // 8)
         self._reader: subprocess.Popen[bytes] | None = None
 
     @property
@@ -118,16 +120,14 @@ class Blobs:
             (self._folder / "config").write_text(config)
         if config != (self._folder / "config").read_text():
             raise OSError("One git folder cannot hold two kinds of id.")
+        # A shared clone's way to its source would be deleted with it.
+        sources = re.findall(r"(?m)^[^#\n].*", read_small_text(objects / "info/alternates"))
         with (self._folder / "objects/info/alternates").open("ab") as alternates:
-            alternates.write(bytes(objects) + b"\n")
-        for name in sorted(glob.glob("pack/*.pack", root_dir=objects)):
-            for file in (name, f"{name.removesuffix('.pack')}.idx"):
-                if len(self._descriptors) >= _MAX_DESCRIPTORS:
-                    self.link(objects, file)
-                    continue
-                with suppress(FileNotFoundError, FileExistsError):
-                    self._descriptors.append(os.open(objects / file, os.O_RDONLY | os.O_NONBLOCK))
-                    os.symlink(f"/dev/fd/{self._descriptors[-1]}", self._folder / "objects" / file)
+            alternates.writelines(bytes(each) + b"\n" for each in (objects, *map(objects.joinpath, sources)))
+        packs = glob.glob("pack/*.pack", root_dir=objects)
+        for name in sorted(packs, key=lambda name: os.path.getsize(objects / name), reverse=True):
+            self._hold(objects, name)
+            self._hold(objects, f"{name.removesuffix('.pack')}.idx")
 
     def link(self, objects: Path, file: str) -> bool:
         """False if the file is not safe from deletion."""
@@ -156,7 +156,17 @@ class Blobs:
         while self._descriptors:
             os.close(self._descriptors.pop())
 
+    def _hold(self, objects: Path, file: str) -> None:
+        if len(self._descriptors) >= self._max_descriptors:
+            self.link(objects, file)
+        elif not os.path.lexists(link := self._folder / "objects" / file):  # Worktrees share theirs.
+            with suppress(FileNotFoundError):
+                self._descriptors.append(os.open(objects / file, os.O_RDONLY | os.O_NONBLOCK))
+                link.symlink_to(f"/dev/fd/{self._descriptors[-1]}")
+
     def _start_reader(self) -> subprocess.Popen[bytes]:
+        for descriptor in self._descriptors:  # On macOS, /dev/fd shares the offset with an earlier reader.
+            os.lseek(descriptor, 0, os.SEEK_SET)
         options = {"stdout": subprocess.PIPE, "pass_fds": self._descriptors}
         return _start_git(self._folder, self._folder, self._root, "cat-file", "--batch", **options)
 
