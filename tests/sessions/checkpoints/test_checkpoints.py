@@ -89,6 +89,24 @@ def test_owners_come_back(turns):
     assert {(os.stat(path).st_uid, os.stat(path).st_gid) for path in ("d", "d/f", "g")} == {(12, 34)}
 
 
+def test_the_workspaces_own_mode_comes_back(turns):
+    sh("chmod 755 .; touch f")
+    turns.run("chmod -R a-w .")
+    assert turns.undo() == (undo.Effect("./", "restore"), undo.Effect("f", "restore"))
+    assert stat.S_IMODE(os.stat(".").st_mode) == 0o755
+
+
+def test_hard_links_stay_one_file_and_a_later_backup_is_left_alone(turns):
+    sh("mkdir d; echo 1 > a; ln a d/b")
+    turns.run("echo 2 >> a")
+    sh("ln a ../backup")
+    turns.undo()
+    assert os.path.samefile("a", "d/b")
+    assert (Path("a").read_text(), Path("../backup").read_text()) == ("1\n", "1\n2\n")
+    turns.redo()
+    assert os.path.samefile("a", "d/b")
+
+
 def test_a_name_that_is_not_text_comes_back(turns):
     try:
         Path(os.fsdecode(b"caf\xe9")).write_text("x")

@@ -93,7 +93,8 @@ class Baseline:
         self._marks: dict[str, int] = {}
         self._ignore_rules: dict[str, IgnoreRules] = {}
         self._bulky: set[str] = set()
-        self._polled: set[str] = set()  # Folders of packages and files with a second name change unwatched.
+        # No watch reports on these: the roots, as `root/.`, folders of packages and files with a second name.
+        self._polled = {f"{prefix}." for prefix in self.trees}
         self._secrets: dict[bytes, bytes] = {}
         self._uncopied: list[tuple[str, Entry]] = []  # The most wanted last.
         self._copied_bytes = 0
@@ -108,7 +109,7 @@ class Baseline:
                 unseen[(prefix + folder).rstrip("/")] = set(names)
         tracked, found = self._take_from_git(unseen), {}
         others = (f"{folder}/{name}" for folder, names in unseen.items() for name in names)
-        for path in sorted(tracked.union(others)):
+        for path in sorted(tracked.union(others, (f"{prefix}." for prefix in self.trees))):
             self._check_closing()
             with suppress(PermissionError):
                 self._put(path, entry := self._look_at(path))

@@ -437,7 +437,8 @@ class _CallReport:
         self._uncovered[name] = Uncovered(name, reason, effect, is_file)
 
     def _name(self, path: str) -> bytes:
-        return os.fsencode(path.removeprefix(os.path.join(self._root, "")))
+        """The workspace itself is ".", and an added folder has its plain path."""
+        return os.fsencode(path.removeprefix(os.path.join(self._root, "")).removesuffix("/."))
 
 
 def _version(entry: Entry | None, content: bytes | None) -> Version | None:

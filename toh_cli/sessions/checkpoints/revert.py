@@ -62,6 +62,7 @@ class Reversion:
         self._on_disk: dict[bytes, Version | None] = {}
         self._planned: dict[bytes, Version | None] = {}
         self._known_folders: set[bytes] = set()
+        self._written: dict[tuple[object, Version], bytes] = {}  # Locations, by the file that was replaced.
 
     @property
     def changes(self) -> list[Change]:
@@ -71,7 +72,7 @@ class Reversion:
     def revert(self, history: Iterable[list[Change]], *, outright: bool = False) -> None:
         """`history` has each path's steps, oldest first. With `outright`, later work is simply replaced."""
         ranked = [(age, step) for steps in history for age, step in enumerate(reversed(steps))]
-        self._known_folders.update(step.path for _, step in ranked if step.is_folder)
+        self._known_folders.update(_as_parent(step.path) for _, step in ranked if step.is_folder)
 
         def order(item: tuple[int, Change]) -> tuple[int, bool, int]:
             """Removals go first and deepest first, since they make room. Then folders before their files."""
@@ -247,7 +248,8 @@ class Reversion:
                     failures[change.path] = "it has just changed, or its saved content is damaged"
             else:
                 failures.setdefault(change.path, "its folder could not be changed")
-        for path in closed.keys() - {change.path for change in changes} | closed.keys() & failures.keys():
+        done = {_as_parent(change.path) for change in changes if change.path not in failures}
+        for path in closed.keys() - done:
             with suppress(OSError):
                 os.chmod(self._location(path), closed[path].st_mode)
         return failures
@@ -274,17 +276,21 @@ class Reversion:
             if not (change.before and change.before.is_folder):
                 os.mkdir(location, 0o700)
             return
-        content = self.contents.get(version.digest)
+        content, seen = self.contents.get(version.digest), self._statuses[change.path]
+        file = (seen.st_dev, seen.st_ino) if seen else location
         temp = os.path.join(os.path.dirname(location), f".toh-{os.urandom(6).hex()}.tmp".encode())
         try:
             if stat.S_ISLNK(version.mode):
                 os.symlink(content, temp)
+            elif other_name := self._written.get((file, version)):  # Hard links stay one file.
+                os.link(other_name, temp)
             else:
-                with open(os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                    file.write(content)
+                with open(os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as opened:
+                    opened.write(content)
             _set_attributes(temp, version)
             self._require_unchanged(change.path)
             os.replace(temp, location)
+            self._written[file, version] = location
         except BaseException:
             with suppress(OSError):
                 os.unlink(temp)
@@ -304,6 +310,11 @@ class Reversion:
 
     def _location(self, path: bytes) -> bytes:
         return os.path.join(self._root, path)
+
+
+def _as_parent(folder: bytes) -> bytes:
+    """The workspace is "." in a change, and empty as the folder that holds a path."""
+    return b"" if folder == b"." else folder
 
 
 def _content_stamp(status: os.stat_result) -> object:
