@@ -226,7 +226,9 @@ def test_many_packs_take_a_small_share_of_the_descriptors(turns, from_git, monke
     before = contents("d")
     turns.run("true")
     packs = {file.stat().st_ino for file in Path(".git/objects/pack").iterdir()}
-    assert sum(os.path.exists(each) and each.stat().st_ino in packs for each in Path("/dev/fd").iterdir()) == 4
+    assert (
+        sum(os.path.exists(each) and each.stat().st_ino in packs for each in Path("/dev/fd").iterdir()) == 4
+    )
     turns.run("rm -rf .git d")
     turns.undo()
     assert contents("d") == before

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -427,6 +428,17 @@ def revert(path, on_conflict="refuse"):
 
 def still_changed():
     return [change.path for change in history.changes_of(Path.cwd())]
+
+
+@pytest.mark.parametrize(("lost", "uncovered"), [("entries", "."), ("copies", "a")])
+def test_what_a_power_cut_took_is_named_and_not_guessed(turns, home, lost, uncovered):
+    sh("echo 1 > a; echo 2 > b")
+    with turns.turn(), turns.call("a command"):
+        [scratch] = home.glob("checkpoints/v2/running/*")
+        (shutil.copytree(scratch, scratch.with_name("dead")) / lost).write_bytes(b"")
+    sh("echo 3 > a")
+    assert [each.path for each in undo.plan_undo(Path.cwd()).uncovered] == [uncovered]
+    assert turns.undo("overwrite") == ()
 
 
 def test_reverting_a_file_takes_back_every_turns_work_on_it_and_no_one_elses(turns):

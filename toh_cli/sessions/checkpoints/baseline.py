@@ -118,9 +118,16 @@ class Baseline:
         self._uncopied = self._choose_copies(found, tracked)[::-1]
         self._work_off(_MAX_EARLY_BYTES)
 
-    def take_over(self) -> None:
-        """In place of `survey`, with the scratch of a killed toh. The next `sync` looks at everything."""
+    def take_over(self) -> bool:
+        """In place of `survey`, with the scratch of a killed toh. The next `sync` looks at everything.
+
+        False if that has no entries, as after a power cut. Every file would then seem new.
+        """
         entries, left = self._entries.all(), self.scratch.left_by_keeper()
+        copied = os.fstat(self.scratch.copies).st_size
+        for entry in entries.values():
+            if entry.offset is not None and not 0 <= entry.offset <= copied - entry.size:  # Cut short.
+                entry.offset, entry.is_recent = None, False
         secret = {path: entry for path, entry in entries.items() if entry.secret is not None}
         self.is_secret = lambda path: str(path) in secret
         for path, entry in secret.items():
@@ -137,6 +144,7 @@ class Baseline:
         for prefix, tree in self.trees.items():
             self._marks[prefix] = tree.mark()
             self._polled.update(tree.paths(prefix) if tree.is_complete else ())
+        return bool(entries)
 
     def complete(self) -> None:
         """Make the copies that are still missing, and put in place what a later toh needs after a kill."""
@@ -213,9 +221,9 @@ class Baseline:
             return b""
         if entry.blob:
             return self._blobs.read(entry.blob)
-        return (
-            entry.secret if entry.offset is None else os.pread(self.scratch.copies, entry.size, entry.offset)
-        )
+        if entry.offset is None:
+            return entry.secret
+        return os.pread(self.scratch.copies, entry.size, entry.offset)
 
     def covers(self, path: str) -> bool:
         return path.startswith(tuple(self.trees))

@@ -56,6 +56,7 @@ KILLED = "toh was killed during the turn, so this may be your work"
 _OUTSIDE = "outside the workspace"
 _TOO_MANY = "too many files to follow"
 _GONE = "its earlier content is gone"
+_NO_RECORD = "toh was killed during a call, and left no record of the files"
 _SHARED = "another toh changed it too"
 _OVERLAPPED = "another toh's command ran at the same time"
 _OF_A_JOB = "a job writes to it"
@@ -213,11 +214,13 @@ class TurnRecorder:
         """Whatever differs now is in conflict, since nobody saw when the calls ended."""
         files = {os.fsdecode(file) for call in calls for file in call.files}
         call = self.calls[0] = _OpenCall(min(calls, key=lambda call: bool(call.files)), files)
-        baseline.take_over()
-        differences, _ = baseline.sync([*filter(baseline.covers, files)])
         report = _CallReport(self, call, baseline)
         try:
-            report.add_differences([*filter(call.may_change, differences)], [], {})
+            if baseline.take_over():
+                differences, _ = baseline.sync([*filter(baseline.covers, files)])
+                report.add_differences([*filter(call.may_change, differences)], [], {})
+            else:
+                report.mark_uncovered(".", _NO_RECORD, "changed")
             report.write(KILLED)
         finally:
             self.finish()
@@ -306,26 +309,32 @@ class _CallReport:
 
     def add_lost_arrivals(self, paths: Collection[str]) -> None:
         for path in paths if self._is_command else ():
-            self._leave(path, provenance.MOVED_IN, "lost")
+            self.mark_uncovered(path, provenance.MOVED_IN, "lost")
 
     def add_outside(self, differences: list[Difference]) -> None:
         """What the call is known to have done where nothing is watched."""
         if not self._is_command:
             for path, before in self._outside.items():
-                self._leave(path, _OUTSIDE, "lost" if before else "made", is_file=True)
+                self.mark_uncovered(path, _OUTSIDE, "lost" if before else "made", is_file=True)
             return
         arrived = {each.after.inode for each in differences if each.after}
         for path, before in self._outside.items():
             if before and not status_of(path) and before.st_ino not in arrived:
-                self._leave(path, _OUTSIDE, "lost")
+                self.mark_uncovered(path, _OUTSIDE, "lost")
         for path in provenance.named_paths(self._call.command, self._root):
             before = self._outside.get(path)
             is_known = self._baseline.covers(path) or provenance.is_temporary(path, self._root)
             if not is_known and provenance.has_written(self._call.command, self._call.started, path, before):
-                self._leave(path, _OUTSIDE, "lost" if before else "made")
+                self.mark_uncovered(path, _OUTSIDE, "lost" if before else "made")
         for prefix, tree in self._baseline.trees.items():
             if not tree.is_complete:
-                self._leave(f"{prefix}.", _TOO_MANY, "changed")
+                self.mark_uncovered(f"{prefix}.", _TOO_MANY, "changed")
+
+    def mark_uncovered(
+        self, path: str, reason: str, effect: UncoveredEffect, *, is_file: bool = False
+    ) -> None:
+        name = self._name(path)
+        self._uncovered[name] = Uncovered(name, reason, effect, is_file)
 
     def write(self, conflict: str = "") -> None:
         if not (self._changes or self._uncovered):
@@ -428,13 +437,11 @@ class _CallReport:
         )
         earlier = self._uncovered.get(self._name(name))
         if before and not is_replaceable:
-            self._leave(name, reason, "lost", is_file=is_file)
+            self.mark_uncovered(name, reason, "lost", is_file=is_file)
         elif not earlier or (path == name and earlier.effect != "lost"):
-            self._leave(name, reason, "made" if not before and path == name else "changed", is_file=is_file)
-
-    def _leave(self, path: str, reason: str, effect: UncoveredEffect, *, is_file: bool = False) -> None:
-        name = self._name(path)
-        self._uncovered[name] = Uncovered(name, reason, effect, is_file)
+            self.mark_uncovered(
+                name, reason, "made" if not before and path == name else "changed", is_file=is_file
+            )
 
     def _name(self, path: str) -> bytes:
         """The workspace itself is ".", and an added folder has its plain path."""

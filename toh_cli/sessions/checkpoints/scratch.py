@@ -53,7 +53,10 @@ class Activity(Struct, frozen=True):
 
 
 class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
-    """What a path held when it was last seen. A file has one way back to its content, or a `reason`."""
+    """What a path held when it was last seen. A file has one way back to its content, or a `reason`.
+
+    The order of the fields is stored, and a later version may read it after a kill. New ones go last.
+    """
 
     mode: int
     uid: int
@@ -63,10 +66,10 @@ class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
     stamp: int
     blob: bytes = b""  # Git's id for the content.
     offset: int | None = None  # Of its copy.
-    secret: bytes | None = None  # A secret file's content. On disk this is always empty.
     reason: str = ""
     group: str = ""  # For an ignored path: the ignored folder around it, or a pattern such as `*.log`.
     is_recent: bool = False  # If so, the stamp could miss a change.
+    secret: bytes | None = None  # A secret file's content. On disk this is always empty.
 
     @property
     def is_folder(self) -> bool:
