@@ -12,7 +12,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate
 from math import inf
 from pathlib import Path
 from typing import NamedTuple
@@ -116,7 +115,7 @@ class Baseline:
                 if entry:
                     found[path] = entry
         self._uncopied = self._choose_copies(found, tracked)[::-1]
-        self._work_off(_MAX_EARLY_BYTES)
+        self._copy_and_watch(_MAX_EARLY_BYTES)
 
     def take_over(self) -> bool:
         """In place of `survey`, with the scratch of a killed toh. The next `sync` looks at everything.
@@ -148,7 +147,7 @@ class Baseline:
 
     def complete(self) -> None:
         """Make the copies that are still missing, and put in place what a later toh needs after a kill."""
-        self._work_off(inf)
+        self._copy_and_watch(inf)
         self.scratch.guard(self._secrets.copy())
         self._is_complete = True
 
@@ -210,7 +209,7 @@ class Baseline:
         self._was_late |= is_late
         return is_late
 
-    def serves(self, trees: Sequence[FileTree]) -> bool:
+    def is_usable_for(self, trees: Sequence[FileTree]) -> bool:
         """If not, a new baseline is due."""
         is_worn_out = self._was_late or self._copied_bytes > 3 * MAX_COPIED_BYTES
         return [*self.trees.values()] == trees and not (is_worn_out or self._blobs.has_deleted_packs)
@@ -252,9 +251,8 @@ class Baseline:
         tracked, room = set[str](), SMALL_REPOSITORY_BYTES
         for top in sorted(tops):
             repository = Repository(top, self._root, unseen, self._check_closing)
-            totals = accumulate((size + _BYTES_PER_FILE for _, size in repository.files()), initial=0)
-            if all((total := each) <= room for each in totals):
-                room -= total
+            if (cost := _cost_of_copying(repository, room)) <= room:
+                room -= cost
             else:
                 with suppress(OSError):  # Without git, everything is copied.
                     repository.survey(self._blobs, self.scratch.folder, accept)
@@ -264,7 +262,8 @@ class Baseline:
             tracked.update(path for path, _ in repository.files())
         return tracked
 
-    def _work_off(self, max_bytes: float) -> None:
+    def _copy_and_watch(self, max_bytes: float) -> None:
+        """Make the copies that are due, and watch the folders of packages."""
         while self._uncopied and max_bytes > 0:
             path, entry = self._uncopied.pop()
             max_bytes -= entry.size
@@ -397,6 +396,15 @@ class Baseline:
         else:
             entry.offset = os.lseek(self.scratch.copies, 0, os.SEEK_END)
             append(self.scratch.copies, content)
+
+
+def _cost_of_copying(repository: Repository, limit: int) -> int:
+    """In bytes. The count stops once it is past the limit."""
+    cost = 0
+    for _, size in repository.files():
+        if (cost := cost + size + _BYTES_PER_FILE) > limit:
+            break
+    return cost
 
 
 def _is_unchanged(before: Entry | None, after: Entry | None) -> bool:

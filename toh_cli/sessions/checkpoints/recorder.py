@@ -80,7 +80,8 @@ class Recorder:
         self._cleanup = ExitStack()
 
     def baseline_for(self, trees: Sequence[FileTree]) -> Baseline:
-        if self.baseline and self.baseline.serves(trees) and identity_of(self.root) == self._identity:
+        is_same_folder = identity_of(self.root) == self._identity
+        if self.baseline and is_same_folder and self.baseline.is_usable_for(trees):
             return self.baseline
         self.discard()
         recover(self.root)
@@ -172,17 +173,19 @@ class TurnRecorder:
 
     def begin_at_once(self, key: Hashable, label: str, command: str, jobs: Sequence[str]) -> bool:
         """`begin` for a command, if it is known that there is nothing to look at. This does not block."""
-        if baseline := not provenance.may_name_paths(command) and self._quiet_baseline():
-            self.recorder.jobs.after_pause(jobs, ())
-            self._open(baseline, key, _OpenCall(RunningCall(label, command)))
-        return bool(baseline)
+        if provenance.may_name_paths(command) or not (baseline := self._quiet_baseline()):
+            return False
+        self.recorder.jobs.after_pause(jobs, ())
+        self._open(baseline, key, _OpenCall(RunningCall(label, command)))
+        return True
 
     def end_at_once(self, key: Hashable, jobs: Sequence[str]) -> bool:
-        """`end`, likewise."""
-        if baseline := key in self.calls and self._quiet_baseline():
-            self.recorder.jobs.after_call(jobs, ())
-            self._close(baseline, key)
-        return bool(baseline)
+        """`end`, if it is known that nothing has changed. This does not block."""
+        if key not in self.calls or not (baseline := self._quiet_baseline()):
+            return False
+        self.recorder.jobs.after_call(jobs, ())
+        self._close(baseline, key)
+        return True
 
     def so_far(self) -> Checkpoint | None:
         return read_checkpoint(self.writer.file) if self.writer else None
@@ -230,12 +233,12 @@ class TurnRecorder:
         return self.writer
 
     def _quiet_baseline(self) -> Baseline | None:
+        """None unless it is current, and no open call can name a path that no watch reports on."""
         running = (call.running for call in self.calls.values())
         if any(call.files or provenance.may_name_paths(call.command) for call in running):
             return None
-        if not (
-            (baseline := self.recorder.baseline) and baseline.serves(self.trees) and baseline.is_current()
-        ):
+        baseline = self.recorder.baseline
+        if not (baseline and baseline.is_usable_for(self.trees) and baseline.is_current()):
             return None
         baseline.scratch.take_claims()  # None of them is about a change here.
         return baseline
