@@ -502,6 +502,16 @@ async def test_another_thread_can_cancel_a_turn(server):
     assert result.error.reason == "ABORTED"
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs eager tasks")
+async def test_an_agent_works_on_a_loop_that_starts_tasks_eagerly(server):
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    server.play(says("ok"))
+    async with new_agent() as agent:
+        assert (await agent.run("go")).ok
+        agent.subscribe(lambda event: agent.cancel())
+        assert (await agent.run("go")).error.reason == "ABORTED"
+
+
 async def test_an_agent_closes_fully_even_if_that_is_cancelled(server):
     server.play(calls(call("bash", command="sleep 500 &")), says("ok"))
     agent = new_agent(mode="full")

@@ -46,7 +46,7 @@ class Runner:
             if self._is_closed:
                 raise RuntimeError("The agent is closed.")
             unsubscribe = self.subscribe(listener) if listener else None
-            self._task = asyncio.create_task(work())
+            self._task = asyncio.Task(work())  # Never eagerly: it must not run before it can be cancelled.
             finishing = asyncio.create_task(self._finish(self._task, finish))
             try:
                 return await asyncio.shield(finishing)
@@ -108,7 +108,7 @@ class Runner:
 
     def follow_up(self, label: str, work: Work) -> None:
         self._follow_ups.append((label, work))
-        self._follow_up_task = self._follow_up_task or asyncio.create_task(self._run_follow_ups())
+        self._follow_up_task = self._follow_up_task or asyncio.Task(self._run_follow_ups())
 
     @property
     def queued(self) -> list[Queued]:
@@ -158,7 +158,7 @@ class Runner:
                 _, work = self._follow_ups.popleft()
                 await work()
         except Exception:
-            self._follow_up_task = asyncio.create_task(self._run_follow_ups())  # The rest still run.
+            self._follow_up_task = asyncio.Task(self._run_follow_ups())  # The rest still run.
             raise
         finally:
             if self._follow_up_task is asyncio.current_task():

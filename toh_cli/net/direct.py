@@ -77,11 +77,11 @@ async def _connect(url: str, timeout: float) -> _Connection:
     # The certificates load while the host is looked up and reached.
     tls = loop.run_in_executor(None, tls_context) if parts.scheme == "https" else None
     host, port = cast(str, parts.hostname), parts.port or (443 if tls else 80)
+    # Up to Python 3.13.0, asyncio cannot race addresses on a loop that starts tasks eagerly.
+    delay = None if loop.get_task_factory() else _HAPPY_EYEBALLS_DELAY
     try:
         async with asyncio.timeout(timeout):
-            _, connection = await loop.create_connection(
-                _Connection, host, port, happy_eyeballs_delay=_HAPPY_EYEBALLS_DELAY
-            )
+            _, connection = await loop.create_connection(_Connection, host, port, happy_eyeballs_delay=delay)
             if tls:
                 await connection.start_tls(tls, host)
     except (OSError, UnicodeError) as error:

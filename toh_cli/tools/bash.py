@@ -404,7 +404,7 @@ class _Output:
     def add(self, data: bytes) -> None:
         self._all.add(data)
         self._frame.add(self._lines.feed(data))
-        self._showing = self._showing or asyncio.create_task(self._show())
+        self._showing = self._showing or asyncio.Task(self._show())  # An eager one could end before this.
 
     def text(self) -> str:
         return self._context.show(self._all, _STATUS_ROOM)

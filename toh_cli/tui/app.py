@@ -1,5 +1,6 @@
 """The Textual app. It joins the widgets, the keyboard and the chat, and decides nothing."""
 
+import asyncio
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -89,6 +90,10 @@ class ChatApp(App[None], inherit_bindings=False):
 
     def compose(self) -> ComposeResult:
         yield from (self.transcript, self.dock)
+
+    def on_load(self) -> None:
+        """From Python 3.12 Textual starts tasks eagerly, which would change the order of the chat's work."""
+        asyncio.get_running_loop().set_task_factory(None)
 
     async def on_mount(self) -> None:
         self.captures_mouse = self._captures_mouse
