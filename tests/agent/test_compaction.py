@@ -72,6 +72,14 @@ async def test_the_output_cap_is_lowered_so_that_input_and_output_fit(server, wi
     assert 290_000 < server.posts[1].json["max_tokens"] < 300_000
 
 
+@pytest.mark.parametrize("max_tokens", [None, 100])
+async def test_a_cut_off_summary_blames_the_users_limit_only_if_that_applied(server, max_tokens):
+    server.play(says("first answer"), OVERFLOW, says("THE SUM", finish="length"))
+    await turn("FIRST TASK")
+    error = (await turn("SECOND TASK", resume=True, max_tokens=max_tokens)).end.error
+    assert (error.reason, "--max-tokens" in error.hint) == ("MAX_TOKENS", bool(max_tokens))
+
+
 async def test_an_overflow_error_compacts_once_and_goes_on(server):
     server.play(says("first answer"), OVERFLOW, says("THE SUMMARY"), says("ok"))
     await turn("FIRST TASK")

@@ -251,6 +251,12 @@ def test_a_refreshed_catalog_opens(unpack):
     )
 
 
+def test_exported_providers_are_imported(cli):
+    cli("providers", "import", str(SAMPLES / "providers.json"), "--yes")
+    route = resolve_route(load_settings(), "work", "coder")
+    assert (route.api, route.model.context_window, route.model.price.output) == ("responses", 64000, 1.2)
+
+
 def test_a_discovered_model_list_opens(vendor):
     model = resolve_route(load_settings(), "chatgpt", "gpt-6.1-sol").model
     assert (model.context_window, model.thinking_levels) == (272000, ("low", "high"))

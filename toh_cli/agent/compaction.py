@@ -143,7 +143,9 @@ class Compactor:
             self._session.append(UsageRecord.of(reply))
             if reply.stop == "length":
                 message = "The summary was cut off by the output limit, so nothing was compacted."
-                failure = TohError("MAX_TOKENS", message, _CUT_OFF_HINT)
+                is_own_limit = (model.max_output_tokens(route) or max_tokens) >= max_tokens
+                hint = "Try again, or choose another model." if is_own_limit else _CUT_OFF_HINT
+                failure = TohError("MAX_TOKENS", message, hint)
             elif reply.stop == "end" and reply.text.strip() and not reply.calls:
                 return reply.text.strip()
         raise failure
