@@ -39,6 +39,14 @@ def test_debug_can_stand_anywhere(home, words):
     assert toh(*words.split()).stdout == f"{home}/config.toml\n"
 
 
+@pytest.mark.parametrize("words", ["-C sub --debug --json", "--json --cwd=sub"])
+def test_a_command_after_the_shared_options_is_not_sent_to_the_model(server, workspace, words):
+    (workspace / "sub/.toh").mkdir(parents=True)
+    (workspace / "sub/.toh/config.toml").write_text('[mcp.local]\ncommand = "true"')
+    assert '"local"' in toh(*words.split(), "mcp", "list").stdout
+    assert not server.posts
+
+
 @pytest.mark.parametrize("debug", [["--debug"], []])
 def test_debug_shows_the_traceback_of_a_tool_without_the_key(server, debug):
     server.play(calls(call("find", pattern="*")), says("ok"))

@@ -59,9 +59,7 @@ def _dispatch(args: list[str]) -> int:
         from toh_cli.cli.completion import complete
 
         return complete(typer.main.get_command(app), args[1:])
-    if len(args) > 2 and args[0] in ("-C", "--cwd") and args[2] in COMMANDS:  # As in `toh -C DIR undo`.
-        change_folder(args[1])
-        args = sys.argv[1:] = args[2:]
+    args = sys.argv[1:] = _with_command_first(args)
     if args == ["version"] or (args[:1] == ["help"] and (len(args) == 1 or args[1] in COMMANDS)):
         args = sys.argv[1:] = [*args[1:], f"--{args[0]}"]  # Nobody means these for the model.
     if args and (args[0] == "chat" or args[0] not in COMMANDS):
@@ -76,6 +74,27 @@ def _dispatch(args: list[str]) -> int:
     from toh_cli.cli.commands import run_command
 
     return run_command()
+
+
+def _with_command_first(args: list[str]) -> list[str]:
+    """In `toh -C DIR --json review`, the command is no prompt. This also changes to that folder."""
+    folder, flags, words = None, list[str](), iter(args)
+    for word in words:
+        if word in COMMANDS:
+            if folder is not None:
+                change_folder(folder)
+            rest = [*words]
+            end = rest.index("--") if "--" in rest else len(rest)
+            return [word, *rest[:end], *flags, *rest[end:]]
+        if word in ("--debug", "--json"):
+            flags.append(word)
+        elif word in ("-C", "--cwd"):
+            folder = next(words, None)
+        elif word.startswith(("-C", "--cwd=")):
+            folder = word.removeprefix("-C").removeprefix("--cwd=")
+        else:
+            break
+    return args
 
 
 def _mask_keys_in_arguments() -> None:

@@ -51,8 +51,6 @@ class Commands(TyperGroup):
         return command
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if args[:1] == ["--debug"] and args[1:2] and args[1] in COMMANDS:
-            args = [args[1], args[0], *args[2:]]
         if not args or args[0] not in (*COMMANDS, *_OWN_OPTIONS):
             args = [_DEFAULT_COMMAND, *args]
         return super().parse_args(ctx, args)
