@@ -277,6 +277,8 @@ CHANGES = [
     "cut -c1-25",
     "cut -c15-",
     "fold -w 5",
+    "tr a-z A-Z",
+    "tr A-Z a-z",
 ]
 
 
@@ -306,6 +308,38 @@ async def test_a_password_that_a_dump_splits_over_two_lines_is_masked(tools, wor
     text = DUMPS % (*xxd, *hexdump, "h   u   n   t", "e   r   2   2")
     make_files(workspace, {".env": "DB_PASSWORD=hunter22\n", "dumps.txt": text})
     assert await output(tools, "cat dumps.txt") == DUMPS % ((MASK,) * 10)
+
+
+@pytest.mark.parametrize(
+    "dump",
+    [
+        "00000003: 3D68 756E 74  =hunt\n00000013: 6572 3232  er22",
+        "00000000: 68756e74  hunt\n00000010: 65723232  er22",
+        "000000 68 75 6e 74  >hunt<\n000010 65 72 32 32  >er22<",
+        "0000000   h   u   n   t\n0000016   e   r   2   2",
+    ],
+)
+async def test_a_dumps_offsets_and_groups_may_vary(tools, workspace, dump):
+    make_files(workspace, {".env": "DB_PASSWORD=hunter22\n", "dump.txt": dump})
+    shown = (await output(tools, "cat dump.txt")).replace(" ", "").lower()
+    assert not [part for part in ("hunt", "er22", "756e", "7232") if part in shown]
+
+
+async def test_a_value_made_of_words_is_not_masked_in_another_case(tools, workspace):
+    make_files(workspace, {".env": "DB_PASSWORD=shop_db_main_login\n"})
+    assert await output(tools, "echo SHOP_DB_MAIN_LOGIN shop_db_main_login") == f"SHOP_DB_MAIN_LOGIN {MASK}"
+
+
+async def test_a_secret_that_appears_where_no_watch_sees_it_is_masked(tools, workspace, tmp_path):
+    git(workspace, "init", "-q")
+    make_files(workspace, {"a.log": SECRET, "b.log": OTHER})
+    await output(tools, "true")
+    git(workspace, "remote", "add", "origin", f"https://me:{SECRET}@a.invalid/r")
+    assert await output(tools, "cat a.log") == MASK
+    (workspace / ".env").symlink_to(tmp_path / "mounted-later")
+    await output(tools, "true")
+    make_files(tmp_path, {"mounted-later": f"A={OTHER}"})
+    assert await output(tools, "cat b.log") == MASK
 
 
 async def test_an_encoded_password_token_or_key_is_masked(tools, workspace):

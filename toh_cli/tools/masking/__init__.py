@@ -43,9 +43,9 @@ _NEAR = 200  # Within so many characters of a fragment, shorter ones count too: 
 _NEAR_SIZE = 4
 _MAX_FRAGMENTS = 200_000  # To bound the memory. Further secrets are looked for only as a whole.
 _BLANKS = b" \t\r\n\\"  # Wrapping and escaping add these.
-_DUMP_OFFSET = rb"000[0-9a-f]{3,4}0:?(?= )"
+_DUMP_OFFSET = rb"000[0-9a-f]{3,5}:?(?= )"
 # As xxd, hexdump and od print it: the bytes in hex, then as characters.
-_DUMP_LINE = rb"(?m)^%b((?:  ?[0-9a-f]{2,4}\b){,16})(?: +\|(?=.*\|$))?(.*?)\|?$" % _DUMP_OFFSET
+_DUMP_LINE = rb"(?m)^%b((?:  ?[0-9a-fA-F]{2,8}\b){,16})(?: +[|>](?=.*[|<]$))?(.*?)[|<]?$" % _DUMP_OFFSET
 _MARK = 0xFF  # No character of ASCII text.
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
 _MAX_SEARCHES = 100  # To look for so many values one by one takes as long as one pass for any number.
@@ -139,7 +139,7 @@ class ResultRedactor:
 
 
 class _KnownSecrets:
-    """Finds a secret whole, or cut, wrapped, reversed, dumped, or encoded as base64 or hex.
+    """Finds a secret whole, or cut, wrapped, reversed, dumped, in another case, or in base64 or hex.
 
     One thread may add to them while another searches.
     """
@@ -157,14 +157,20 @@ class _KnownSecrets:
             if value in alike:
                 continue
             if not value.only_after:
-                secret = value.text.encode(errors="replace")
-                parts = _random_parts(value.text) if len(self._fragments) < _MAX_FRAGMENTS else ()
-                for fragment in {
-                    form for part in (secret, *parts) for form in _forms(part) if _is_long(form)
-                }:
-                    self._fragments.setdefault(_words(fragment)[0], []).append((fragment, secret))
+                self._add_fragments(value.text)
             alike.add(value)
             self.count += 1
+
+    def _add_fragments(self, text: str) -> None:
+        secret = text.encode(errors="replace")
+        parts = list(_random_parts(text)) if len(self._fragments) < _MAX_FRAGMENTS else []
+        fragments = {(form, secret) for part in (secret, *parts) for form in _forms(part)}
+        # Only a random value: in another case, `shop_db_main_login` would be a variable's name.
+        for change in (bytes.upper, bytes.lower) if parts else ():
+            fragments |= {(change(part), change(secret)) for part in (secret, *parts)}
+        for fragment, whole in fragments:
+            if _is_long(fragment):
+                self._fragments.setdefault(_words(fragment)[0], []).append((fragment, whole))
 
     def find_whole(self, text: str) -> Iterator[Span]:
         if len(self._values) <= _MAX_SEARCHES:

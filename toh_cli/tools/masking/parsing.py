@@ -8,7 +8,6 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
 from urllib.parse import quote, quote_plus, unquote
 
 from msgspec import Struct
@@ -120,7 +119,6 @@ def variable_names(text: str) -> set[str]:
     return set(filter(patterns.is_credential_name, re.findall(r"\b([A-Z][A-Z\d_]{,100}) ?=", text)))
 
 
-@lru_cache(maxsize=16)  # They are read again whenever the workspace has changed.
 def credentials_in_settings(data: bytes) -> set[SecretValue]:
     """Where a remote's URL, a header or a variable can hold one."""
     text = decode(data)

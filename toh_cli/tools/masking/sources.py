@@ -48,7 +48,7 @@ _STAGED = rb"\d+ ([0-9a-f]+) \d\t([^\0]+)"
 
 # Why a file is read. Of an ordinary one the private keys count, and the tokens too if a call names it,
 # since a command may change their shape.
-_Reason = Literal["secret", "named", "printed"]
+_Reason = Literal["secret", "settings", "named", "printed"]
 
 
 class SecretSources:
@@ -67,7 +67,7 @@ class SecretSources:
         self._lock = threading.Lock()
         self._policy: PathPolicy | None = None
         self._marks: dict[Path, int] = {}  # Of each folder's tree, when its secret files were last listed.
-        self._secret_files: list[str] = []
+        self._always_read: list[tuple[str, _Reason]] = []  # No watch reports a change to some of these.
         self._variables: set[tuple[bytes, bytes]] = set()
         self._versions: dict[tuple[str, _Reason], int] = {}  # A file's stamp, or a recent one's hash.
         self._parsed: dict[int, bool] = {}  # Whether each text, by its hash, had values.
@@ -126,17 +126,16 @@ class SecretSources:
     def _list_secret_files(self, policy: PathPolicy) -> None:
         guarded = list(map(self._guarded_files, _checkouts(policy)))
         marks = {each.tree.root: each.tree.mark() for each in guarded}
-        self._secret_files = [str(file) for each in guarded for file in each.secret_files(policy)]
-        for settings in filter(os.path.isfile, _settings_files(policy)):
-            with suppress(OSError):
-                self._learn(parsing.credentials_in_settings(_read_start(settings)))
+        if any(each.has_secret_links() for each in guarded):
+            marks.clear()  # Where a link leads can change while nothing in the tree does.
+        self._always_read = [(str(file), "secret") for each in guarded for file in each.secret_files(policy)]
+        self._always_read += ((str(file), "settings") for file in dict.fromkeys(_settings_files(policy)))
         self._marks, self._policy = marks, policy
 
     def _files(self, call: str, output: str, paths: Sequence[Path]) -> Iterator[tuple[str, _Reason]]:
-        """The secret ones come every time, since one can be a link out of the workspace."""
         named, folders = self._named_by(call)
         hits = islice(dict.fromkeys(re.findall(_FILE_OF_HIT, f"\n{output}")), _MAX_NAMED_FILES)
-        yield from ((path, "secret") for path in self._secret_files)
+        yield from self._always_read
         yield from ((path, "named") for path in named)
         yield from ((str(path), "printed") for path in paths)
         yield from ((os.path.join(folder, hit), "printed") for hit in hits for folder in folders)
@@ -165,7 +164,9 @@ class SecretSources:
         with suppress(OSError):
             status, data = os.stat(path), _read_start(path)
             is_secret = reason == "secret" or self._is_secret(path, policy)
-            if is_secret and not re.fullmatch(_PUBLIC_FILES, os.path.basename(path)):
+            if reason == "settings":
+                self._learn(parsing.credentials_in_settings(data))
+            elif is_secret and not re.fullmatch(_PUBLIC_FILES, os.path.basename(path)):
                 self._parse_file(real_path(path), data)
             elif b"PRIVATE KEY" in data or b"Private-Lines" in data:
                 self._learn(parsing.private_key_values(parsing.decode(data)))
