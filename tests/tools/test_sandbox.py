@@ -188,7 +188,16 @@ PACKS_A_SECRET = [
     "openssl enc -aes-256-cbc -a -k x -in app/prod.env",
     "gpg -ca -o - app/prod.env",
     "base32 app/prod.env",
-    "xxd app/prod.env",
+    "xxd -b app/prod.env",
+    "od -c -tx1 app/prod.env",
+    "gzip -c app/prod.env > out; base64 out",
+    "tar czf /tmp/a.tgz . && xxd /tmp/a.tgz | head",
+    "tar -czf - app | base64 2> /dev/null",
+    "tar cz conf app | base64 > out; cat out",
+    "xz < app/prod.env | base64 2> errors.log",
+    "gpg --batch -ca -o - app/prod.env",
+    "base64 <(gzip -c app/prod.env)",
+    "for f in app/*; do gzip -c $f; done | base64",
     "cat made-earlier.tgz | base64",
 ]
 PACKS_NONE = [
@@ -200,12 +209,20 @@ PACKS_NONE = [
     "openssl enc -aes-256-cbc -k x -in app/prod.env -out prod.enc",
     "git log -p | cut -c1-20",
     "gzip -c local.env | base64",
+    "xxd app/prod.env; git diff | od -c | head",
+    "for f in src/*; do xxd $f | head -1; done",
+    "xxd download.zip | head; base64 src/fixture.gz",
+    "tar czf dist.tgz . && base64 src/a.py && base64 dist.tgz > dist.b64",
+    "tar czf dist.tgz . && SUM=$(openssl dgst -sha512 -binary dist.tgz | base64)",
+    "tar czf dist.tgz . && gpg --armor --detach-sign dist.tgz",
+    "tar cz . | sha256sum | xxd -r -p | base64",
+    "git archive -o r.zip HEAD && echo aGk= | base64 -d | tar xz -C .",
 ]
 
 
 @needs_sandbox
 async def test_a_command_that_would_print_a_tracked_secret_in_packed_form_asks(open_tools, workspace):
-    commit(workspace, {"app/prod.env": "TOKEN=hunter22", "src/a.py": ""})
+    commit(workspace, {"app/prod.env": "TOKEN=hunter22", "src/a.py": "", "src/fixture.gz": ""})
     make_files(workspace, {"local.env": "TOKEN=hunter33"})
     tools = open_tools("auto")
     assert "may print app/prod.env in a form" in (await tools("bash", command=PACKS_A_SECRET[0])).output
@@ -213,6 +230,25 @@ async def test_a_command_that_would_print_a_tracked_secret_in_packed_form_asks(o
     assert list(filter(tools.permissions.concern_in_sandbox, PACKS_A_SECRET + PACKS_NONE)) == PACKS_A_SECRET
     await tools.permissions.add_rule("read:app/prod.env", print, save=False)
     assert not any(map(tools.permissions.concern_in_sandbox, PACKS_A_SECRET))
+
+
+@needs_sandbox
+async def test_a_command_that_only_spells_a_name_gets_no_note(auto, workspace):
+    make_files(workspace, {"site.key": "k"})
+    await auto("bash", command="true")
+    for command in ("echo '*.key' >> .gitignore", "echo 'run npm install' >> README"):
+        assert (await auto("bash", command=command)).output == "(no output)"
+
+
+@needs_sandbox
+async def test_the_target_of_a_denied_link_stays_closed(open_tools, workspace):
+    make_files(workspace, {"data.bin": "private", "show.sh": "cat data.bin"})
+    (workspace / "a.db").symlink_to("data.bin")
+    tools = open_tools("auto", deny=["read:*.db"])
+    for _ in range(2):
+        assert "Permission denied" in (await tools("bash", command="sh show.sh")).output
+    assert (await open_tools("full", deny=["read:*.db"])("read", path="a.db")).status == "denied"
+    assert (await open_tools("full", deny=["read:*.db"])("bash", command="cat a.db")).status == "denied"
 
 
 @needs_sandbox
@@ -406,7 +442,7 @@ async def test_a_command_that_only_reads_does_not_leave_the_sandbox_unasked(open
     ("command", "fact"),
     [
         ("cat .env* 2> /dev/null | wc -c", "fails: .env.local."),
-        ("ln a /tmp/a", "its own"),
+        ("ln a /tmp/a", "mounts /tmp"),
         ("npm() { :; }; npm install | tail", "no network"),
     ],
 )

@@ -165,7 +165,30 @@ def test_a_search_or_a_diff_that_would_print_a_denied_file_is_stopped(workspace,
     missed = ["grep -r x docs", "ls | rg x", "git diff docs", "git log", "git diff --stat", "git show a:docs"]
     hit += ["git format-patch -1 --stdout", "git archive HEAD", "tar czf a.tgz .", "cp -r . ../copy"]
     missed += ["git archive HEAD docs", "tar xf a.tgz -C .", "tar c docs", "cp -r docs/* ."]
+    hit += ["git format-patch -1 -o docs", "git log --cc", "git status -v", "tar -C src -cJf a.txz ."]
+    missed += ["tar czf a.tgz -C docs .", "cp -t . docs/a.md", "rsync -a docs/ . --delete", "git diff-files"]
     assert denied(workspace, rule, hit + missed) == hit
+
+
+@pytest.mark.parametrize("rule", ["read:.env", "read:.env*"])
+def test_a_copy_that_leaves_the_denied_file_out_runs(workspace, rule):
+    make_files(workspace, {".env": "", "a.py": ""})
+    hit = ["tar cf a.tar --exclude=a.py .", "tar cf a.tar . --exclude=.env"]
+    hit += ["rsync -a --include='.*' --exclude=.env . ../copy"]
+    missed = ["tar czf a.tgz --exclude=.env .", "rsync -a . ../copy --exclude '.env*'"]
+    assert denied(workspace, rule, hit + missed) == hit
+
+
+def test_a_wildcard_covers_the_target_of_a_link_with_a_secret_name(workspace):
+    make_files(workspace, {"values": ""})
+    (workspace / ".env").symlink_to("values")
+    assert denied(workspace, "read:.env*", [workspace / "values"], "read") == [workspace / "values"]
+
+
+def test_a_link_in_a_denied_folder_does_not_close_its_target(workspace):
+    make_files(workspace, {"a.py": "", "tests/t.py": ""})
+    (workspace / "tests/a.py").symlink_to("../a.py")
+    assert denied(workspace, "edit:tests", ["cat tests/a.py; touch a.py"]) == []
 
 
 @pytest.mark.parametrize("rule", ["edit:app/[id]", "edit:app/[id]/**", "edit:app/[id]/*.tsx"])

@@ -28,6 +28,14 @@ def test_a_module_named_secrets_is_secret_only_if_git_ignores_it_by_name(workspa
     assert [PathPolicy(workspace).is_secret(workspace / name) for name in names] == [False, False, True]
 
 
+def test_a_module_becomes_secret_once_git_ignores_it_and_stays_so(workspace):
+    git(workspace, "init", "-q")
+    policy = PathPolicy(workspace)
+    for rules, is_secret in (("", False), ("secrets.py", True), ("", True)):
+        make_files(workspace, {"secrets.py": "", ".gitignore": rules})
+        assert policy.is_secret(workspace / "secrets.py") == is_secret
+
+
 async def test_a_link_is_judged_by_its_own_name_and_by_its_targets(open_tools, workspace):
     make_files(workspace, {"values": "A=1", "site.key": "k", ".env.example": "A="})
     for link, target in {

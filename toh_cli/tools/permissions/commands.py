@@ -40,14 +40,22 @@ _HARMLESS_VARIABLE = r"(?!\w+\+?=)|([a-z]\w*|LC_\w+|LANG|TZ|IFS|COLUMNS|NO_COLOR
 _CUTS_WORDS = r"\$\{\w+[^\w}]|\bIFS=\S|\bxargs\b.* (-d|--delim)"
 # With an object's id, a pattern or one of these options, the paths do not say what git prints.
 _ANY_FILE = r"[0-9a-f]{4,}|--full-diff|--follow|:.*|[^-].*[*?\[].*|.*\0.*|\*.*"
-# The masks cannot be sure to follow a value through these. Each matches the start of a command.
+# Each of these matches the start of a command. The masks follow a value through base64 and the usual dumps.
+_USUAL_DUMP = r"xxd\b(?!.* -[bceiE])|od( -[AN] ?\w+)* -(c|t ?x1z?)( -[AN]|$| [^-])|hexdump\b.* -C|hd\b"
 _PACKS_AS_TEXT = (
-    r"(xxd|od|hexdump|hd|base32|basenc|uuencode)\b|openssl .*-(a|base64)\b|openssl (rsa|dsa|ec|pkey) .*-text"
-    r"|(gpg|age) .*-(\w*a\b|-armor)"
+    rf"(?!{_USUAL_DUMP})(xxd|od|hexdump|base32|basenc|uuencode)\b|openssl .*-(a|base64)\b"
+    r"|openssl (rsa|dsa|ec|pkey) .*-text|(gpg|age) .*-(\w*a\b|-armor)"
 )
 _PACKS = rf"{_PACKS_AS_TEXT}|(gzip|bzip2|xz|zstd|lz4|brotli|zip|7z|tar|git archive|openssl|gpg|age)\b"
-_PRINTS_BYTES = rf"{_PACKS_AS_TEXT}|(openssl )?base64"
+_PRINTS_BYTES = rf"{_PACKS_AS_TEXT}|{_USUAL_DUMP}|(openssl )?base64"
 _PACKS_ANY_FILE = r"git archive|tar (.* )?(-?[a-z]*T\b|--files-from)"
+_SAVES_ARCHIVE = (
+    r"tar ([a-zA-Z]*f|(.* )?(-[a-zA-Z]*f|--file))[ =](?!-|/dev/)|git archive (.* )?(-o|--output)"
+    r"|zip (?!(.* )?- )"
+)
+_SUMS_UP = r"\w+sum\b|wc\b|openssl (dgst|sha\d+|md5)\b|gpg (.* )?(--detach-sig|-[a-z]*b)"
+_UNPACKS = r"base\d+ (.* )?-(d|D|-decode)\b|xxd (.* )?-r|tar -?[a-zA-Z]*[xt][a-zA-Z]* "
+_SHOWS_START = r"head\b|xxd .*-l|od .*-N|(hexdump|hd) .*-n"
 _ARCHIVES = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".enc", ".gpg", ".age")
 
 
@@ -250,12 +258,8 @@ def _exposed_files(script: str, policy: PathPolicy, *, sandboxed: bool) -> Itera
 
     Git prints those that it tracks or once did, and without a sandbox a search prints any.
     """
-    steps = list(steps_of(script, policy.root))
-    # With loops, substitutions or inner commands, any command may see the output of any other.
-    has_inner = any(step.command.is_wrapper or step.command.program == "find" for step in steps)
-    is_plain = parse_command(script) and not has_inner
     cuts_words = re.search(_CUTS_WORDS, script)
-    for pipeline in (list(group) for _, group in groupby(steps, lambda step: is_plain and step.pipeline)):
+    for pipeline in _pipelines(script, policy.root):
         for step in pipeline if cuts_words or any(map(_rewrites, pipeline)) else ():
             if step.reading and step.reading.shows == "history":
                 yield from _printed_by_git(step, step.reading.paths, policy)
@@ -266,27 +270,66 @@ def _exposed_files(script: str, policy: PathPolicy, *, sandboxed: bool) -> Itera
 
 
 def packed_files(script: str, policy: PathPolicy) -> Iterator[Path]:
-    """The tracked secret files that `script` may print as a dump, or compressed or encrypted."""
-
-    def runs(pattern: str, step: Step) -> bool:
-        return bool(re.match(pattern, " ".join(step.arguments)))
-
+    """The tracked secret files that `script` may print compressed, encrypted or as an unusual dump."""
     try:
-        steps = list(steps_of(script, policy.root)) if re.search(rf"\b({_PRINTS_BYTES})", script) else []
+        pipelines = _pipelines(script, policy.root) if re.search(rf"\b({_PRINTS_BYTES})", script) else []
     except RecursionError:
         return
-    if not any(runs(_PRINTS_BYTES, step) for step in steps):
-        return
-    packs = any(runs(_PACKS, step) for step in steps)
-    for step in steps:
-        places = _opened(step, step.arguments[1:] if runs(_PACKS, step) else ())
-        # An earlier command may have made the archive.
-        if runs(_PACKS_ANY_FILE, step) or (step.reading and any(path.suffix in _ARCHIVES for path in places)):
-            yield from _tracked_secrets(policy.tops, policy)
-        elif packs and step.reading and step.reading.shows == "history":
-            yield from _printed_by_git(step, step.reading.paths, policy)
-        elif packs:
-            yield from _tracked_secrets(places, policy)
+    packed: list[Path] = []  # So far, perhaps into a file.
+    as_text: dict[Path, list[Path]] = {}  # By the file that it has saved them in.
+    saves_errors = re.search(r"2>>? ?[^\s&/>]", script)  # Then a redirect may leave the output alone.
+    for pipeline in pipelines:
+        packs, shows_start = (any(_runs(each, step) for step in pipeline) for each in (_PACKS, _SHOWS_START))
+        piped: list[Path] = []  # Those in the bytes that reach the step.
+        for step in pipeline:
+            if _runs(_SUMS_UP, step):
+                piped = [] if step.is_piped else piped
+                continue
+            places = _opened(step, step.arguments[1:] if _runs(_PACKS, step) else ())
+            yield from (file for place in places for file in as_text.get(place, ()))
+            packed += (new := list(_packed_by(step, places, policy)) if packs else [])
+            piped += [] if _runs(_SAVES_ARCHIVE, step) else new
+            if step.reading and any(path.suffix in _ARCHIVES or not os.path.exists(path) for path in places):
+                piped += packed
+            if step.reading and not shows_start and any(_is_local_archive(path, policy) for path in places):
+                piped += _tracked_secrets(policy.tops, policy)
+            if _runs(_PRINTS_BYTES, step) and not _runs(_UNPACKS, step):
+                as_text |= (outputs := dict.fromkeys(_output_files(step), piped))
+                yield from () if outputs and not saves_errors else piped
+
+
+def _pipelines(script: str, root: Path) -> list[list[Step]]:
+    """With loops, substitutions or inner commands, any command may see the output of any other."""
+    steps = list(steps_of(script, root))
+    has_inner = any(step.command.is_wrapper or step.command.program == "find" for step in steps)
+    if has_inner or not parse_command(script):
+        return [steps]
+    return [list(group) for _, group in groupby(steps, lambda step: step.pipeline)]
+
+
+def _runs(pattern: str, step: Step) -> bool:
+    return bool(re.match(pattern, " ".join(step.arguments)))
+
+
+def _packed_by(step: Step, places: list[Path], policy: PathPolicy) -> Iterable[Path]:
+    """The secret files that a step brings into a pipeline that packs. It opens `places`."""
+    if _runs(_UNPACKS, step):
+        return ()
+    if _runs(_PACKS_ANY_FILE, step):
+        return _tracked_secrets(policy.tops, policy)
+    if step.reading and step.reading.shows == "history":
+        return _printed_by_git(step, step.reading.paths, policy)
+    return _tracked_secrets(places, policy)
+
+
+def _is_local_archive(path: Path, policy: PathPolicy) -> bool:
+    """Whether an earlier command may have packed the project into it."""
+    return path.suffix in _ARCHIVES and not tracked_files(path.parent, policy.root, [path])
+
+
+def _output_files(step: Step) -> list[Path]:
+    names = (each.target.text for each in step.command.redirects if each.access == "edit")
+    return [real_path(step.shell_folder / name) for name in names if not re.match(f"/dev/|.*{UNKNOWN}", name)]
 
 
 def _tracked_secrets(places: list[Path], policy: PathPolicy) -> Iterator[Path]:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -39,7 +39,9 @@ _CREATORS = _COPIERS | {"touch", "mkdir", "tee", "mv", "ln", "truncate"}
 _RECURSIVE = r"(rm|mv|chmod|chown|git (rm|mv|clean|checkout|restore)) .*|find .*-delete.*"
 # These pass on what files hold, without naming each one.
 _EXPORTS_HISTORY = r"git (archive|bundle create|fast-export|format-patch|range-diff)\b"
-_COPIES_FOLDERS = r"(cp|rsync|scp|zip) |tar (-?[a-z]*c|.*--create)"
+_COPIES_FOLDERS = r"(cp|rsync|scp|zip) |tar ((.* -|-)?[a-z]*c|.*--create)"
+_OVERRIDES_EXCLUSION = r"--(include|filter|anchored|no-wildcards)"
+_OUTPUT_OPTIONS = ("-o", "--output", "--output-directory", "create")
 _REWRITES = r"\b(black|isort|format|fmt)\b| --(fix|write|update)| -[wu]\b"
 
 _ADVICE = "Do not try it another way."
@@ -86,11 +88,16 @@ class DenyRules:
 
     def for_path(self, access: str, path: str | Path) -> str:
         """What may not be read may not be edited either, since an edit shows the file."""
-        return _first(
-            place.rule.text
+        by_path = (
+            place
             for place, inside in self._around(str(path), self._places)
-            if place.rule.kind in ("read", access)
-            and (not place.pattern or search_glob_matches(f"{place.pattern}/**", inside))
+            if not place.pattern or search_glob_matches(f"{place.pattern}/**", inside)
+        )
+        by_link = (
+            place for link in self._policy.known_links(path) for place in self._matching(link, self._places)
+        )
+        return _first(
+            each.rule.text for each in chain(by_path, by_link) if each.rule.kind in ("read", access)
         )
 
     def paths(self, kind: str, candidates: Callable[[], Iterable[str | Path]]) -> list[Path]:
@@ -99,10 +106,10 @@ class DenyRules:
         if any(place.pattern in ("**/*", "**/**") and not place.base for place in places):
             found.update(self._policy.roots)
         if patterns := [place for place in places if place.pattern]:
-            for path in map(str, candidates()):
-                for place, inside in self._around(path, patterns):
-                    if inside and search_glob_matches(place.pattern, inside):
-                        found.add(real_path(path))
+            links = tuple(chain(*self._policy.followed_links.values()))  # Their targets need not match.
+            for path in map(str, chain(links, candidates())):
+                if self._matching(path, patterns):
+                    found.add(self._policy.follow(Path(path)))
         if kind == "edit":  # No sandbox can write to the main checkout, and the user works on there.
             in_main = (path for path in found if is_within(path, self._policy.main_checkout))
             found -= {path for path in in_main if not self._policy.is_in_project(path)}
@@ -121,18 +128,20 @@ class DenyRules:
         path = urljoin("/", "/" + "/".join(filter(None, unquote(parts.path).split("/"))))
         return self.for_name("fetch", *(f"{scheme}://{host}:{port}{path}" for scheme in ("http", "https")))
 
-    def _for_contents(self, access: str, folder: Path) -> str:
+    def _for_contents(self, access: str, folder: Path, excluded: Sequence[str] = ()) -> str:
         """Also for whatever is in `folder`. One that is too large to search may match any pattern."""
+
+        def is_included(path: str | Path) -> bool:
+            inside = _inside(str(path), str(folder))
+            names = inside.split("/") if inside and excluded else ()
+            return inside is not None and not any(fnmatchcase(n, each) for n in names for each in excluded)
+
         places = [place for place in self._places if place.rule.kind in ("read", access)]
         for place in places:
-            if (
-                not place.pattern
-                and _inside(place.base, str(folder)) is not None
-                and os.path.lexists(place.base)
-            ):
+            if not place.pattern and is_included(place.base) and os.path.lexists(place.base):
                 return place.rule.text
         any_pattern = _first(place.rule.text for place in places if place.pattern)
-        contents = enumerate(chain([folder], folder.rglob("*") if any_pattern else ()))
+        contents = enumerate(filter(is_included, chain([folder], folder.rglob("*") if any_pattern else ())))
         return _first(
             any_pattern if n > MAX_SEARCHED_PATHS else self.for_path(access, path) for n, path in contents
         )
@@ -151,7 +160,7 @@ class DenyRules:
             if _matches_script(rule, commands, mentioned):
                 return rule.text
         return _first(
-            (self._for_contents if is_recursive else self.for_path)(access, real_path(path))
+            (self._for_contents if is_recursive else self.for_path)(access, self._policy.follow(path))
             for step in (steps_of(script, self._policy.root) if self._places else ())
             for access, path, is_recursive in _named_paths(step, mentioned, sandboxed)
         )
@@ -163,7 +172,7 @@ class DenyRules:
             reading, folder, line = step.reading, step.folder, " ".join(step.arguments)
             found: Iterable[str] = ()
             if (reading and reading.shows == "history") or re.match(_EXPORTS_HISTORY, line):
-                files = _files_in_question(reading.paths if reading else step.arguments[2:], folder)
+                files = _files_in_question(reading.paths if reading else _exported(step), folder)
                 found = (self.for_path("read", file) for file in files)
             elif reading and step.command.program == "find":
                 listed += [folder / name for name in reading.paths or ["."] if UNKNOWN not in name]
@@ -172,9 +181,9 @@ class DenyRules:
                 if reading and reading.shows == "folders":
                     searched += [folder / name for name in step.printed if UNKNOWN not in name]
                 elif re.match(_COPIES_FOLDERS, line):
-                    sources = step.arguments[1 : -1 if step.command.program in _COPIERS else None]
-                    searched += [folder / name for name in sources if UNKNOWN not in name]
-                found = (self._for_contents("read", real_path(path)) for path in searched)
+                    searched += _copied(step)
+                excluded, _ = _split_exclusions(step.arguments)
+                found = (self._for_contents("read", real_path(path), excluded) for path in searched)
             if text := _first(found):
                 return text
         return ""
@@ -188,6 +197,13 @@ class DenyRules:
                 and (inside := _inside(path, place.base or self._top_of(path))) is not None
             ):
                 yield place, inside
+
+    def _matching(self, path: str, places: list[_Place]) -> list[_Place]:
+        """Those whose wildcard matches `path` itself, and not only a folder around it."""
+        around = self._around(path, places)
+        return [
+            each for each, rest in around if rest and each.pattern and search_glob_matches(each.pattern, rest)
+        ]
 
     def _top_of(self, path: str) -> str:
         """Where a name pattern starts to apply: the names of the folders above a project do not count."""
@@ -223,6 +239,48 @@ def _inside(path: str, folder: str) -> str | None:
 def _fold(text: str) -> str:
     """macOS opens `TESTS` as `tests`."""
     return text.lower() if sys.platform == "darwin" else text
+
+
+def _exported(step: Step) -> list[str]:
+    """The arguments of a git command that exports, without the place that it writes to."""
+    return [each for before, each in pairwise(step.arguments[1:]) if before not in _OUTPUT_OPTIONS]
+
+
+def _split_exclusions(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The name patterns that tar or rsync is sure to leave out, and the other arguments."""
+    program, excluded, rest, remaining = arguments[0], list[str](), list[str](), iter(arguments)
+    if program not in ("tar", "rsync") or any(re.match(_OVERRIDES_EXCLUSION, each) for each in arguments):
+        return [], arguments
+    for argument in remaining:
+        option, _, pattern = argument.partition("=")
+        # In tar it applies only to the operands after it.
+        if option == "--exclude" and not (program == "tar" and _has_tar_operand(rest)):
+            excluded.append(pattern or next(remaining, ""))
+        else:
+            rest.append(argument)
+    return excluded, rest
+
+
+def _has_tar_operand(arguments: list[str]) -> bool:
+    """The archive's name and a folder to enter are none."""
+    pairs = pairwise(arguments[1:])
+    return any(each[:1] != "-" and not re.fullmatch(r"-?[a-zA-Z]*[fC]", before) for before, each in pairs)
+
+
+def _copied(step: Step) -> list[Path]:
+    """What a command copies or packs."""
+    program, folder, paths = step.command.program, step.folder, []
+    has_target = program in _COPIERS
+    for before, each in pairwise(_split_exclusions(step.arguments)[1]):
+        if program == "tar" and before in ("-C", "--directory"):
+            folder /= each
+        elif program == "tar" and each.startswith("--directory="):
+            folder /= each.partition("=")[2]
+        elif program == "cp" and (before == "-t" or each.startswith("--target-directory=")):
+            has_target = False
+        elif not each.startswith("-"):
+            paths.append(folder / each)
+    return [path for path in (paths[:-1] if has_target else paths) if UNKNOWN not in str(path)]
 
 
 def _files_in_question(arguments: list[str], folder: Path) -> list[str]:
@@ -303,7 +361,7 @@ def _has_operands(arguments: list[str], wanted: list[str], stand_ins: set[str], 
 
 def _named_paths(step: Step, mentioned: set[str], sandboxed: bool) -> Iterator[tuple[str, Path, bool]]:
     """What the command may do to each path that it names, and whether to all that is in it too."""
-    command, arguments = step.command, step.arguments
+    command, (_, arguments) = step.command, _split_exclusions(step.arguments)
 
     def paths(argument: str, folder: Path = step.folder) -> Iterator[Path]:
         names = {argument, *re.split(r"[=:@,]", argument)}  # As in `--file=x`, `HEAD:x` and `-d @x`.

@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -133,6 +134,17 @@ def _is_in_secret_folder(path: str) -> bool:
     return (path[:1] == "." or "/." in path) and not SECRET_FOLDERS.isdisjoint(path.lower().split("/"))
 
 
+def _ignore_stamps(folder: Path) -> list[int]:
+    """Of the files that decide what git ignores in `folder`. It ignores nothing that is in its index."""
+    own, shared = git_folders(folder)
+    lists = (each / ".gitignore" for each in up_to_repository_root(folder))
+    stamps = []
+    for file in (*lists, shared / "info/exclude", own / "index"):
+        with suppress(OSError):
+            stamps.append(paths.stamp_of(os.stat(file)))
+    return stamps
+
+
 def runs_only_git(folder: Path, root: Path) -> bool:
     """Whether no settings of a repository could make even `git status` in `folder` run another program."""
     if repository_root(folder) != repository_root(root):
@@ -158,8 +170,10 @@ class PathPolicy:
         self.files_with_secrets: frozenset[Path] = frozenset()
         self.committed_secrets: dict[Path, frozenset[Path]] = {}
         self.protected_files: Sequence[Path] = ()  # Hooks' scripts, and where links to settings lead.
+        self.followed_links: dict[str, set[str]] = {}  # By their targets. A deny rule may match only a link.
         self._secret_links: dict[Path, set[Path]] = {}  # By the file that they lead to.
-        self._is_ignored: dict[Path, bool] = {}
+        self._ignored_modules: set[Path] = set()  # For good, since the model can edit `.gitignore`.
+        self._checked_modules: dict[Path, list[int]] = {}  # With the stamps that git's answer depends on.
         self._visibility: tuple[float, Visibility] | None = None
         for name in (".env", ".env.local"):
             self.follow(self.root / name)
@@ -222,12 +236,19 @@ class PathPolicy:
     def follow(self, path: Path) -> Path:
         """The real path. If a link with a secret name leads to it, it is secret from now on."""
         real = real_path(path)
+        if real != path and os.path.islink(path):
+            self.followed_links.setdefault(str(real), set()).add(str(real_path(path.parent) / path.name))
         if real != path and os.path.isfile(real) and not re.search(_TEMPLATE, real.name.lower()):
             for link in links_to(path):
                 is_to_file = real_path(link) == real
                 if self._has_secret_name(link) if is_to_file else link.name.lower() in SECRET_FOLDERS:
                     self._secret_links.setdefault(real, set()).add(link if is_to_file else path)
         return real
+
+    def known_links(self, path: str | Path) -> list[str]:
+        """Those that have been followed to `path`, and still lead there."""
+        links = tuple(self.followed_links.get(str(path), ()))
+        return [link for link in links if os.path.realpath(link) == str(path)]
 
     def secret_links(self, path: Path) -> list[Path]:
         """The links with a secret name that are known to lead to `path`."""
@@ -299,10 +320,14 @@ class PathPolicy:
         """`secrets.py` is as often a module as a secret. It is one if git is told to ignore it by name."""
         if not re.fullmatch(SOURCE_CODE, path.name):
             return is_secret_name(path.name)
-        if path not in self._is_ignored and self.is_in_project(path):
-            match = query_git(path.parent, self.root, "check-ignore", "--verbose", "--", f"./{path.name}")
-            self._is_ignored[path] = bool(re.search(rb"(?i):\d+:(?!!)[^\t]*secret[^\t]*\t", match))
-        return self._is_ignored.get(path, False)
+        if path in self._ignored_modules or not self.is_in_project(path):
+            return path in self._ignored_modules
+        if (stamps := _ignore_stamps(path.parent)) != self._checked_modules.get(path):
+            rule = query_git(path.parent, self.root, "check-ignore", "--verbose", "--", f"./{path.name}")
+            if re.search(rb"(?i):\d+:(?!!)[^\t]*secret[^\t]*\t", rule):
+                self._ignored_modules.add(path)
+            self._checked_modules[path] = stamps
+        return path in self._ignored_modules
 
     def _opened(self, path: Path, private: Path) -> bool:
         """Whether `path` is in a part of a private folder that is meant to be read, as skills are."""
@@ -326,6 +351,9 @@ class GuardedFiles:
         """Real paths. That of a link with a secret name can be anywhere."""
         files = (path for path in self._paths() if path.name not in PROTECTED_NAMES and os.path.isfile(path))
         return [real for path in files if policy.is_secret(real := policy.follow(path))]
+
+    def has_secret_links(self) -> bool:
+        return any(path.name not in PROTECTED_NAMES and path.is_symlink() for path in self._paths())
 
     def protected(self) -> list[Path]:
         return [path for path in self._paths() if path.name in PROTECTED_NAMES and not path.is_symlink()]

@@ -166,7 +166,7 @@ _READERS_IN_SANDBOX = {
     **dict.fromkeys(("git name-rev", "git cherry", "git count-objects", "git submodule status"), _NAMES),
     **dict.fromkeys(("git diff-index", "git diff-files", "git whatchanged"), _GIT_LOG),
     "git symbolic-ref": _Reader(refused="-d|--d.*", shows="names", max_operands=1),
-    "date": _Reader("d:f:r:", "date= file= reference=", "-s|--s.*", "names"),
+    "date": _Reader("I:d:f:r:", "date= file= reference=", "-s|--s.*", "names"),
     "zgrep": _GREP,
 }
 # The programs that print lines whole or not at all, each with a regex for the options that change that.
@@ -185,6 +185,12 @@ _SCRIPT_OPTIONS = ("-e", "--regexp", "--expression")
 _GIT_LISTS = frozenset(
     {"--list", "-l", "--contains", "--no-contains", "--merged", "--no-merged", "--points-at"}
 )
+# These print no line of a file, unless they have one of those options.
+_GIT_WITHOUT_PATCH = frozenset(
+    {"git log", "git rev-list", "git reflog", "git reflog show", "git stash list", "git whatchanged"}
+    | {"git diff-files", "git diff-index", "git diff-tree"}
+)
+_PATCH_OPTION = r"-[LUWcpu]|--(patch|unified|word-diff|color-words|cc|dd|binary|check|diff-merges|remerge)"
 _GIT_WRITES = frozenset({"expire", "delete", "drop", "write", "edit"})  # After `reflog` or `config`.
 
 _FIND_TESTS = (
@@ -290,8 +296,10 @@ def _rewrites(name: str, reader: _Reader, options: set[str], scripts: list[str])
 def _shows(name: str, reader: _Reader, options: set[str]) -> Shows:
     if name == "diff" or (reader is _GREP and options & {"-r", "-R", "--recursive"}):
         return "folders"
-    is_log = name in ("git log", "git rev-list", "git reflog", "git stash list")
-    shows_lines = any(re.match(r"-[LUWpu]|--(patch|unified|word-diff|color-words)", each) for each in options)
+    if name == "git status" and options & {"-v", "--verbose"}:
+        return "history"
+    is_log = name in _GIT_WITHOUT_PATCH
+    shows_lines = any(re.match(_PATCH_OPTION, option) for option in options)
     is_summary = reader is _GIT_LOG and any(
         re.match(r"--(\w*stat|name-|no-patch|quiet)|-s", o) for o in options
     )

@@ -13,7 +13,7 @@ from toh_cli.core.paths import real_path, relative_if_inside
 from toh_cli.core.text import listed
 from toh_cli.tools.permissions.paths import PathPolicy
 from toh_cli.tools.sandbox.layout import Layout
-from toh_cli.tools.temp_folder import TMP, name_in_tmp
+from toh_cli.tools.temp_folder import IS_MOUNTED, TMP, name_in_tmp
 
 # Phrases in lower case. To look for each in a long output is far quicker than one pattern is.
 _REFUSED = (
@@ -39,7 +39,11 @@ _MISSING = (
 )
 _DOWNLOADS = r"\b(curl|wget)\b.*\bhttps?://(?!localhost|127\.|0\.0\.0\.0|\[::1)"
 # These try again until they time out, and behind `| tail` they have then printed nothing.
-_INSTALLS = r"\b(npm|pnpm|yarn|bun|pip3?|uv|poetry|cargo|go|bundle) (install|i|ci|add|sync|fetch|get)\b"
+_INSTALLS = (
+    r"(?m)(^|[;&|(])[\w =./-]*\b(npm|pnpm|yarn|bun|pip3?|uv|poetry|cargo|go|bundle) "
+    r"(install|i|ci|add|sync|fetch|get)\b"
+)
+_HIDES_ERRORS = r"[2&]>|\bgrep\b.* -[a-zA-Z]*s"
 _LISTS_PROCESSES = r"(^|[;&|(]\s*)(ps|pgrep|pkill|killall|lsof|ss|netstat)(\s|$)"
 _LISTS_VARIABLES = r"(^|[;&|(]\s*)(env|printenv)\s*($|[|;&>])"
 _STASHES = r"\bgit stash\b(?! (list|show))"  # Where it cannot lock the index, it fails without a word.
@@ -61,7 +65,7 @@ class Explainer(Struct):
     files: list[Path]  # The secret files that are withheld.
     variables: list[str]
     denied: list[Path]
-    can_leave: Callable[[], bool] = bool  # Whether anyone could grant `unsandboxed`.
+    can_leave: Callable[[], bool] = lambda: False  # Whether anyone could grant `unsandboxed`.
     is_news: bool = False  # Whether the model has yet to be told of these files and variables.
     given: set[str] = set()
 
@@ -98,14 +102,14 @@ class Explainer(Struct):
         is_offline = any(_lines_with(_OFFLINE, output)) or re.search(_DOWNLOADS, self.command)
         if (is_offline or (not output and re.search(_INSTALLS, self.command))) and self.layout.is_writable:
             yield "It has no network, and reaches only the servers and sockets that your commands started."
-        if "ross-device link" in output:
-            yield "Its /tmp is a file system of its own, so a file cannot be renamed or linked out of it."
+        if IS_MOUNTED and self.layout.is_writable and any(_lines_with(["cross-device link"], output)):
+            yield "It mounts /tmp and some folders apart, so copy between them; links and renames fail."
         if re.search(_LISTS_PROCESSES, self.command):
             yield "It sees only its own processes. Use `job` to stop a job."
 
     def _why_refused(self, line: str, withheld: list[Path]) -> list[str]:
         policy = self.policy
-        if denied := [self._label(path) for path in self.denied if _has_word(line, path.name)]:
+        if denied := [self._label(path) for path in self.denied if self._is_named(path, line)]:
             return [f"The user's deny rules close {listed(denied)}."]
         if self.layout.is_writable:
             if re.search(r"\.(git|toh)\b", line):
@@ -143,10 +147,18 @@ class Explainer(Struct):
             return False  # The temp folder may have a file of that name.
         return self.layout.access(nearest) == "hidden"
 
+    def _is_named(self, file: Path, text: str) -> bool:
+        return any(_has_word(text, name) for name in self._names_of(file))
+
     def _is_mentioned(self, file: Path, text: str) -> bool:
-        names = [each.name for each in (file, *self.policy.secret_links(file))]
-        globs = re.findall(_NAME_GLOB, text) if "*" in text else ()
-        return any(_has_word(text, name) or any(fnmatchcase(name, each) for each in globs) for name in names)
+        # An error would name the file, so a wildcard counts only where errors are hidden.
+        globs = re.findall(_NAME_GLOB, text) if "*" in text and re.search(_HIDES_ERRORS, text) else ()
+        is_matched = any(fnmatchcase(name, each) for each in globs for name in self._names_of(file))
+        return is_matched or self._is_named(file, text)
+
+    def _names_of(self, file: Path) -> list[str]:
+        links = (*self.policy.secret_links(file), *map(Path, self.policy.known_links(file)))
+        return [each.name for each in (file, *links)]
 
     def _label(self, path: Path) -> str:
         return relative_if_inside(path, self.policy.root)
