@@ -146,7 +146,7 @@ def test_an_unknown_event_is_skipped(api):
 @each_wire
 def test_broken_json_fails_the_reply(api):
     first, *rest = STREAMS[api]("Hello there").parts
-    for broken in (b'data: {"type":"x\n\n', b'data: {"a":%b1%b}\n\n' % (b"[" * 9999, b"]" * 9999)):
+    for broken in (b'data: {"type":"x\n\n', b'data: {"a":%b1%b}\n\n' % (b"[" * 999_999, b"]" * 999_999)):
         assert failure(route_to(api), [first, broken, *rest]).reason == "MALFORMED_RESPONSE"
 
 

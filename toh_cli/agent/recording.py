@@ -11,7 +11,6 @@ from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import zip_longest
-from os.path import commonprefix
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,7 +28,7 @@ from toh_cli.core.messages import AssistantMessage, AssistantPart, Image, Note, 
 from toh_cli.core.options import ToolSet, WireApi
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.storage import write_atomically
-from toh_cli.core.text import plural, well_formed
+from toh_cli.core.text import common_ends, plural, well_formed
 from toh_cli.net.cassette import RecordedResponse, RecordingTransport, ReplayTransport
 from toh_cli.net.client import HttpClient
 from toh_cli.providers.dialects import DIALECTS
@@ -327,7 +326,7 @@ class Replayer(Cassette):
         for pair in zip_longest(recorded, now, fillvalue=""):
             old, new = (paths.relocated(self._redactor.redact(text), moves) for text in pair)
             if old != new:
-                same = commonprefix([old, new])  # noqa: RUF071
+                same = old[: common_ends(old, new)[0]]
                 start, line = max(len(same) - _CONTEXT_SHOWN, 0), same.count("\n") + 1
                 was, is_now = (text[start : start + _TEXT_SHOWN] for text in (old, new))
                 place = f", at line {line}," if line > 1 else ""

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import compress, count, groupby
+from operator import ne
+from typing import AnyStr
 
 # Controls other than tab and newline, reordering marks and lone surrogates.
 _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -60,6 +62,16 @@ def occurrences(text: str, part: str, *, overlap: bool = False) -> Iterator[int]
     while start >= 0:
         yield start
         start = text.find(part, start + (1 if overlap else len(part)))
+
+
+def common_ends(a: AnyStr, b: AnyStr) -> tuple[int, int]:
+    """The length of the start that they share, and that of the end that they share after it."""
+
+    def shared(a: AnyStr, b: AnyStr) -> int:
+        return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
+
+    start = shared(a, b)
+    return start, shared(a[start:][::-1], b[start:][::-1])
 
 
 def without_comments(json: str) -> str:

@@ -4,13 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from itertools import accumulate
-from os.path import commonprefix
 from typing import Annotated, Literal
 
 import httpx
 from msgspec import Meta, Struct, field
 
 from toh_cli.core.secrets import Redactor
+from toh_cli.core.text import common_ends
 from toh_cli.net.classify import REQUEST_ID_HEADERS
 
 # The ones that toh reads. Others can hold cookies and account ids.
@@ -138,7 +138,7 @@ def _redact_across_deltas(body: bytes, redactor: Redactor) -> bytes:
 def _split_like(pieces: list[bytes], masked: bytes) -> list[bytes]:
     """`masked` in as many pieces: those before and after the change as they were, and one for the rest."""
     whole = b"".join(pieces)
-    start, end = (len(commonprefix([whole[::way], masked[::way]])) for way in (1, -1))  # noqa: RUF071
+    start, end = common_ends(whole, masked)
     head, tail = _leading(pieces, start), _leading(pieces[::-1], end)[::-1]
     middle = masked.removeprefix(b"".join(head)).removesuffix(b"".join(tail))
     return [*head, middle, *[b""] * (len(pieces) - len(head) - len(tail) - 1), *tail]

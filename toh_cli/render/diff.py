@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from os.path import commonprefix
 from typing import NamedTuple
 
 from rich.segment import Segment
 
 from toh_cli.core.messages import FileChange
-from toh_cli.core.text import one_line, visible
+from toh_cli.core.text import common_ends, one_line, visible
 from toh_cli.render.markdown.blocks import highlight
 from toh_cli.render.rows import (
     BAD,
@@ -125,6 +124,6 @@ def _paired(lines: Iterable[DiffLine]) -> Iterator[DiffLine]:
 
 def _changed_part(text: str, other: str) -> tuple[int, int]:
     """Where `text` differs from `other`; nowhere when they have too little in common for it to help."""
-    start = len(commonprefix([text, other]))  # noqa: RUF071 - These are not paths.
-    end = len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))  # noqa: RUF071
+    start, same_end = common_ends(text, other)
+    end = len(text) - same_end
     return (start, end) if end - start < 0.7 * len(text.strip()) else (0, 0)

@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, islice, product
-from os.path import commonprefix
 from typing import NamedTuple
 
 from toh_cli.core.errors import ToolError
 from toh_cli.core.secrets import MASK, mask_spans
-from toh_cli.core.text import occurrences, plural
+from toh_cli.core.text import common_ends, occurrences, plural
 from toh_cli.tools.changes import FileEdit, TextFile
 from toh_cli.tools.masking import ResultRedactor
 from toh_cli.tools.output import clip_line
@@ -146,10 +145,8 @@ def replace_in(
 def _unmasked(replacement: Replacement, masked: str, secrets: list[tuple[int, int]]) -> Replacement:
     """A replacement in the masked text as one in the real text. A secret in its unchanged ends is kept."""
     start, end, new, exact = replacement
-    same = len(commonprefix([masked[start:end], new]))  # noqa: RUF071
-    start, new = start + same, new[same:]
-    same = len(commonprefix([masked[start:end][::-1], new[::-1]]))  # noqa: RUF071
-    end, new = end - same, new[: len(new) - same]
+    head, tail = common_ends(masked[start:end], new)
+    start, end, new = start + head, end - tail, new[head : len(new) - tail]
     real_start, real_end, shift = start, end, 0
     for secret_start, secret_end in secrets:
         mask_start, mask_end = secret_start - shift, secret_start - shift + len(MASK)
