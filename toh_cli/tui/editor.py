@@ -101,8 +101,8 @@ class Editor(TextArea):
             self.type("", replacing=len(tag))
         elif action := _ACTIONS.get(event.key):
             await self.run_action(action)
-        elif event.is_printable and event.character and not event.key.startswith(("alt+", "ctrl+")):
-            self.type(event.character)
+        elif text := typed_by(event):
+            self.type(text)
 
     def get_line(self, line_index: int) -> Text:
         line = super().get_line(line_index)
@@ -121,6 +121,12 @@ class Editor(TextArea):
 def typable(text: str) -> str:
     """Pasted text with plain line ends, and nothing that the terminal would obey."""
     return printable(text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def typed_by(event: events.Key) -> str:
+    """Not `is_printable`, which leaves out the ideographic space and the joiners of Persian and emoji."""
+    text = event.character or ""
+    return "" if text < " " or event.key.startswith(("alt+", "ctrl+")) else printable(text)
 
 
 def _new_history() -> EditHistory:
