@@ -10,7 +10,7 @@ from toh_cli.sessions import store
 
 
 async def test_the_tree_draws_its_branches_with_each_answer(server):
-    server.play(*map(says, ("A.", "B.", "C.", "D.", "E.")))
+    server.play(*map(says, ("# **A**.", "`B`.", "C.", "D.", "E.")))
     async with plain_chat() as chat:
         for prompt in ("one", "two", "three"):
             await say(chat, prompt)

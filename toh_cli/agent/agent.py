@@ -231,11 +231,11 @@ class Agent(BaseAgent):
         """Go back to before a turn. If it began in plan mode, its prompt will be planned again."""
         if await asyncio.to_thread(began_planning, self.session, turn):
             self.mode = "plan"
-        self.session.rewind(turn)
+        await asyncio.to_thread(self.session.rewind, turn)
 
-    def switch_branch(self, turn: str) -> None:
+    async def switch_branch(self, turn: str) -> None:
         """Go to the end of a turn, and to plan mode if it ended in that."""
-        self.session.switch(turn)
+        await asyncio.to_thread(self.session.switch, turn)
         if was_planning(self.session):
             self.mode = "plan"
 

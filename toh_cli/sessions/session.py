@@ -299,7 +299,13 @@ class Session:
         self._started = False
         self._off_branch: set[int] | None = set()  # Positions in the log. None from a move to its replay.
         self._damaged = 0
-        self._reset()
+        # The state of the current branch.
+        self.context: list[Message] = []
+        self.inherited = 0  # How many messages at the start of `context` date from the last summary.
+        self.system_prompt: SystemPrompt | None = None
+        self.selection: ModelSelection | None = None
+        self.seen: dict[str, str] = {}  # Digests, by real path, of the files that the model knows whole.
+        self.partly_seen: dict[Path, tuple[str, set[tuple[int, int]]]] = {}  # A digest, and the lines read.
 
     def load(self) -> None:
         for entry in self._entries():
@@ -374,17 +380,13 @@ class Session:
         return self.log or self._unstored
 
     def _replay(self) -> None:
-        self._reset()
+        """Into a copy, since this can run in a thread while another reads the state."""
+        new = Session(self.id, self.folder)
         for entry in self.active_entries():
-            self._apply(entry)
-
-    def _reset(self) -> None:
-        self.context: list[Message] = []
-        self.inherited = 0  # How many messages at the start of `context` date from the last summary.
-        self.system_prompt: SystemPrompt | None = None
-        self.selection: ModelSelection | None = None
-        self.seen: dict[str, str] = {}  # Digests, by real path, of the files that the model knows whole.
-        self.partly_seen: dict[Path, tuple[str, set[tuple[int, int]]]] = {}  # A digest, and the lines read.
+            new._apply(entry)
+        self.context, self.inherited = new.context, new.inherited
+        self.system_prompt, self.selection = new.system_prompt, new.selection
+        self.seen, self.partly_seen = new.seen, new.partly_seen
 
     def _apply(self, entry: LogEntry) -> None:
         match entry:

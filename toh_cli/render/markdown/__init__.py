@@ -22,11 +22,12 @@ from toh_cli.render.markdown.blocks import (
     Paragraph,
     Rule,
     Table,
+    inline_spans,
     link_definitions,
     read_alignments,
     split_cells,
 )
-from toh_cli.render.rows import INDENT, Block, Row
+from toh_cli.render.rows import INDENT, Block, Row, text_of
 
 _MAX_PARAGRAPH_LENGTH = 1500
 _MAX_CODE_LINES, _MAX_CODE_LENGTH = 8, 4000
@@ -322,6 +323,15 @@ def parse_markdown(text: str, indent: str = "") -> list[Leaf]:
     """The blocks of a whole text, in which a link can also refer to a definition further down."""
     stream = MarkdownStream(indent, link_definitions(text))
     return stream.feed(text) + stream.finish()
+
+
+def plain_text(markdown: str) -> str:
+    """Its words on one line, without their markup."""
+    texts = (
+        leaf.content if isinstance(leaf, Code) else text_of(inline_spans(leaf.content))
+        for leaf in parse_markdown(markdown)
+    )
+    return " ".join(" ".join(texts).split())
 
 
 class AnswerBlock(Block, frozen=True):

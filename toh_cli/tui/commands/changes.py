@@ -10,6 +10,7 @@ from toh_cli.core.messages import FileChange, UserMessage
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import one_line, plural
 from toh_cli.render.diff import Diff
+from toh_cli.render.markdown import plain_text
 from toh_cli.render.rows import WARNING, Block
 from toh_cli.sessions.checkpoints import history, undo
 from toh_cli.sessions.session import Session, Turn, TurnTree
@@ -168,19 +169,7 @@ async def rewind(chat: Chat, _: str) -> None:
 
 async def tree(chat: Chat, query: str) -> None:
     turns = await asyncio.to_thread(chat.agent.session.tree)
-    here = {turn.id for turn in turns.path_to(turns.current.id)}
-    options = [
-        Option(
-            turn.id,
-            guide + (turn.prompt or "(no text)"),
-            turn.answer,
-            note="" if turn.id in here else "other branch",
-            current=turn is turns.current,
-            is_exact=True,
-        )
-        for guide, turn in _with_guides(turns)
-    ]
-    if not options:
+    if not (options := await asyncio.to_thread(_turn_options, turns)):
         chat.flash("There is no turn yet")
         return
     chosen = await chat.view.open(Picker("Continue after a turn", options, query=query))
@@ -190,9 +179,24 @@ async def tree(chat: Chat, query: str) -> None:
     title = f"Go to “{one_line(turns.turns[chosen].prompt, MAX_QUOTE_LENGTH)}”"
     if (done := await _switch_files(chat, title, path, turns.turns.keys() - path)) is None:
         return
-    chat.agent.switch_branch(chosen)
+    await chat.agent.switch_branch(chosen)
     await chat.show_branch()
     chat.note(f"The conversation continues from here.{done}")
+
+
+def _turn_options(turns: TurnTree) -> list[Option[str]]:
+    here = {turn.id for turn in turns.path_to(turns.current.id)}
+    return [
+        Option(
+            turn.id,
+            guide + (turn.prompt or "(no text)"),
+            plain_text(turn.answer),
+            note="" if turn.id in here else "other branch",
+            current=turn is turns.current,
+            is_exact=True,
+        )
+        for guide, turn in _with_guides(turns)
+    ]
 
 
 def _with_guides(turns: TurnTree) -> list[tuple[str, Turn]]:
