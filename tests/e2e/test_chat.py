@@ -79,7 +79,7 @@ def test_a_prompt_typed_before_the_view_is_up_is_sent_and_shaded_for_the_termina
 
 
 def test_the_first_frame_shows_typing_and_loses_none_of_it_even_to_a_signal(server, workspace):
-    with Terminal(*DEEPSEEK, command=(sys.executable, "-c", HELD)) as terminal:
+    with Terminal(*DEEPSEEK, "-i", "go", command=(sys.executable, "-c", HELD)) as terminal:
         terminal.expect("describe a change")
         terminal.type("acx\x7f 世界")
         terminal.expect("ac 世界")
@@ -89,7 +89,7 @@ def test_the_first_frame_shows_typing_and_loses_none_of_it_even_to_a_signal(serv
         (workspace / "go").touch()
         assert terminal.wait() == 130
         assert terminal.echoes
-    assert (History(workspace).prompts, server.posts) == (["abc 世界\npasted"], [])
+    assert (History(workspace).prompts, server.posts) == (["go", "abc 世界\npasted"], [])
     assert terminal.output.count(b"\x1b[?1049h") == 1
 
 

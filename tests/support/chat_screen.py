@@ -59,9 +59,9 @@ class Screen:
 
 
 @asynccontextmanager
-async def chat_screen(size=(80, 24), session=None, first=(), typed=b"", **options):
-    start = ChatStart(MODEL | options, session or store.new_session(Path.cwd()), first)
-    app = ChatApp(start, load_settings().chat, Document(session_blocks(start.session)), typed, [])
+async def chat_screen(size=(80, 24), session=None, first=(), typed=b"", with_picker=False, **options):
+    start = ChatStart(MODEL | options, session or store.new_session(Path.cwd()), first, with_picker)
+    app = ChatApp(start, load_settings().chat, Document(session_blocks(start.session)), [typed], [])
     async with app.run_test(size=size) as pilot:
         yield Screen(pilot)
     assert app.error is None

@@ -95,7 +95,7 @@ class PlainView:
     def redraw(self):
         pass
 
-    def exit(self):
+    def leave(self):
         pass
 
 

@@ -58,6 +58,17 @@ async def test_a_picked_session_opens_with_the_options_of_the_command_line(serve
         assert chat.agent.selection.model == "deepseek-flash"
 
 
+async def test_what_is_typed_ahead_of_the_picker_searches_and_is_never_sent(server):
+    server.play(says("Earlier answer."))
+    await turn("Earlier prompt")
+    async with chat_screen(typed=b"earlier\r\rpro", with_picker=True) as screen:
+        await screen.shows("❯ Earlier prompt")
+        await screen.shows("› earlier pro")
+        await screen.press("enter")
+        await screen.idle()
+        assert (screen.app.draft, len(server.posts)) == ("", 1)
+
+
 async def test_copy_takes_one_code_block_as_it_was_written(server):
     server.play(says("1. Run\n   ```sh\n   make\n   ```\n\n````py\nif a:\n\tb = '```'\n````"))
     async with plain_chat() as chat:

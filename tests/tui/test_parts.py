@@ -77,6 +77,12 @@ def test_of_what_was_typed_ahead_one_line_is_sent_and_several_are_not():
     assert [as_pressed(keys) for keys in (b"hi\n\0", b"a\nb\n")] == [b"hi\r\x04", b"a\nb\n"]
 
 
+def test_a_pause_at_the_first_frame_tells_esc_from_alt():
+    bursts = [b"\x1b", b"c\x1bc\x1b", b"\r\x1b[200~a\x1b", b"[201~\x1b", b""]
+    found = [getattr(each, "key", None) or each.text for each in KeyReader().replay(bursts)]
+    assert found == ["escape", "c", "alt+c", "escape", "enter", "a", "escape"]
+
+
 def test_the_first_frame_shows_only_what_it_is_sure_of():
     typed = ["\x7fab\x7f世界\x7f".encode(), "a世".encode()[:-1], b"ab\x1b[Dc", b"sent\rnext"]
     assert [*map(plain_draft, typed)] == ["a世", "a", "ab", "sent"]

@@ -4,11 +4,9 @@ from contextlib import nullcontext
 
 from support.chat import call, calls, delta, results, says
 from support.chat_screen import chat_screen
-from support.chat_view import plain_chat, say, settled, started_chat
+from support.chat_view import plain_chat, say, settled
 from support.server import Reply
 from support.waiting import until
-
-from toh_cli.core.git import run_git
 
 DOWN, LEFT = "\x1b[B", "\x1b[D"
 
@@ -115,18 +113,6 @@ async def test_a_side_question_covers_an_approval_and_escape_cancels_only_it(ser
         await screen.shows("Done.")
         assert "It makes" not in screen.text() + str(server.posts[-1].json)
     assert (workspace / "made").exists()
-
-
-async def test_planning_goes_on_in_a_worktree(server, workspace):
-    identity = ["-c", "user.name=a", "-c", "user.email=a@example.invalid"]
-    run_git(workspace, "init", "-q")
-    run_git(workspace, *identity, "commit", "-qm", "start", "--allow-empty")
-    async with plain_chat() as chat:
-        await say(chat, "/plan")
-        await say(chat, "/worktree fix")
-    async with started_chat(chat.next_start) as moved:
-        assert (moved.agent.mode, moved.root.name) == ("plan", "fix")
-    chat.next_start.worktree.close()
 
 
 async def test_planning_with_attempts_on_says_how_to_turn_them_off(server):

@@ -59,7 +59,7 @@ async def test_two_chats_in_a_folder_are_told_of_each_other_once(server):
 
 
 async def test_a_notification_tells_how_the_turn_ended(server):
-    server.play(says("All done."), refusal(400, "No."))
+    server.play(says("## **All** done."), refusal(400, "No."))
     async with plain_chat() as chat:
         await say(chat, "go")
         await say(chat, "again")

@@ -175,6 +175,27 @@ async def test_ctrl_c_at_the_first_frame_takes_back_the_first_prompt(server):
         assert (screen.app.draft, server.posts) == ("go", [])
 
 
+@pytest.mark.parametrize("keys", [b"\x04", b"\x03" * 4, b"/quit\r"])
+async def test_what_is_typed_after_quitting_is_not_for_the_chat(server, workspace, keys):
+    async with chat_screen(typed=b"early\r" + keys + b"ls\r") as screen:
+        await until(lambda: screen.app.return_code == 0)
+    assert (server.posts, History(workspace).prompts) == ([], ["early"])
+
+
+async def test_what_is_typed_after_an_early_ctrl_z_is_not_for_the_chat(server):
+    async with chat_screen(typed=b"ab\x1afg\r") as screen:
+        await screen.idle()
+        assert (screen.app.draft, server.posts) == ("ab", [])
+
+
+async def test_spaces_and_joiners_of_every_script_can_be_typed(server):
+    text = "世\u3000界\u00a0! می\u200cروم 👩\u200d🔬"
+    async with chat_screen() as screen:
+        await screen.type(f"{text}\t\x00")
+        await screen.shows("🔬")
+        assert screen.app.draft == text
+
+
 async def test_a_long_paste_is_a_tag_that_one_backspace_removes(server):
     server.play(says("Fine."))
     async with chat_screen() as screen:

@@ -208,6 +208,11 @@ class BaseAgent:
         """Make a folder part of the workspace, for edits, the sandbox and undo. Returns its real path."""
         return self._permissions.policy.add_root(folder)
 
+    @property
+    def added_dirs(self) -> list[Path]:
+        """The real paths of the folders that were made part of the workspace."""
+        return self._permissions.policy.roots[1:]
+
     @contextmanager
     def using_model(self, reference: str) -> Iterator[None]:
         """Switch model for a while. A bare id names a model of the provider in use."""

@@ -9,11 +9,12 @@ from msgspec import Struct
 
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import UserPart
-from toh_cli.core.options import Options
+from toh_cli.core.options import AgentMode, Options
 from toh_cli.sessions.session import Session
 
 if TYPE_CHECKING:
     from toh_cli.sessions.worktree import Worktree
+    from toh_cli.tui.drafts import PasteStore
 
 THEME_NAMES = (
     "auto",
@@ -28,12 +29,22 @@ THEME_NAMES = (
 )
 
 
+class Handover(Struct, frozen=True):
+    """What a chat that moves to another checkout takes along, besides its options and its session."""
+
+    mode: AgentMode
+    check: str | None  # Empty if it was turned off, and None if it is left to the settings.
+    queued: Sequence[str]
+    draft: str
+    pastes: PasteStore
+
+
 class ChatStart(Struct, frozen=True):
     options: Options
     session: Session
     prompt: Sequence[UserPart] = ()
     with_picker: bool = False  # Of a session to resume.
-    is_planning: bool = False
+    handover: Handover | None = None
     worktree: Worktree | None = None  # The open one that `options["cwd"]` is in.
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -62,7 +62,7 @@ class ChatApp(App[None], inherit_bindings=False):
         start: ChatStart,
         settings: ChatSettings,
         document: Document,
-        typed: bytes,
+        typed: Sequence[bytes],
         shell_mode: list[Any],
     ) -> None:
         def open_terminal(app: App[Any], **options: Any) -> Terminal:
@@ -71,7 +71,7 @@ class ChatApp(App[None], inherit_bindings=False):
 
         reader = KeyReader()
         self._terminal: Terminal | None = None
-        self._typed_ahead = [*reader.feed(typed)]
+        self._typed_ahead = [*reader.replay(typed)]
         # Told of ANSI colours only later, by the theme, Textual would turn NO_COLOR into black on black.
         ansi_color = "NO_COLOR" in os.environ or None
         super().__init__(driver_class=open_terminal, ansi_color=ansi_color)  # type: ignore[arg-type]
@@ -102,13 +102,18 @@ class ChatApp(App[None], inherit_bindings=False):
         for event in self._typed_ahead:  # Before the first paint, which would show an empty editor.
             if isinstance(event, events.Key | events.Paste):
                 await self.on_event(event)
-        self.chat.ready.set()
+            if isinstance(event, events.Key) and event.key == "ctrl+z":  # The rest was for the shell.
+                break
+        if not self._is_leaving:
+            self.chat.ready.set()
 
     async def on_unmount(self) -> None:
         self.chat.agent.subscribe(self.closing_events.append)
         await self.chat.aclose()
 
     async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key | events.Paste) and self._is_leaving:  # It is meant for the shell.
+            return
         if isinstance(event, events.Key):
             self.app_focus = True
             await self.keyboard.press(event)
@@ -116,6 +121,15 @@ class ChatApp(App[None], inherit_bindings=False):
             await self.keyboard.paste(event.text)
         else:
             await super().on_event(event)
+
+    def leave(self) -> None:
+        """Closing takes a moment, in which nothing more may start."""
+        self.chat.shelve_queue()
+        self.exit()
+
+    @property
+    def _is_leaving(self) -> bool:
+        return self.return_code is not None
 
     def refresh_css(self, animate: bool = True) -> None:
         """Setting the first theme asks for this too, which would parse and apply every style twice."""

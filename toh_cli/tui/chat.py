@@ -21,6 +21,7 @@ from toh_cli.core.project import SHARED_FOLDER
 from toh_cli.core.text import one_line, one_typo_apart
 from toh_cli.providers.auth import needs_key
 from toh_cli.providers.provider import find_provider
+from toh_cli.render.markdown import plain_text
 from toh_cli.render.notices import ErrorBlock, NoticeBlock
 from toh_cli.render.rows import Block
 from toh_cli.sessions import store
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _FIXED_BY_SETUP = ("NO_MODEL", "MISSING_CREDENTIAL", "PROVIDER_NOT_FOUND", "PROVIDER_DISABLED")
+_MAX_OUTCOME_LENGTH = 1000
 _UNSEEN_WAIT = 0.2  # Seconds before a spinner shows.
 _TITLE_INSTRUCTION = (
     "Write a title of at most six words for a conversation that begins with the message below, in that "
@@ -74,7 +76,8 @@ class View(Protocol):
     def suspended(self) -> AbstractContextManager[None]:
         """Leave the terminal to another program. A running turn continues meanwhile."""
 
-    def exit(self) -> None: ...
+    def leave(self) -> None:
+        """Close the chat. What is queued does not start."""
 
 
 class Tasks:
@@ -187,7 +190,7 @@ class Chat:
         self.commands = CommandTable(commands, agent)
         self.status = Status(agent)
         self.title = Title(self)
-        self.pastes = PasteStore()
+        self.pastes = start.handover.pastes if start.handover else PasteStore()
         self.history = History(self.root, stored=self.is_stored)
         self.tasks = Tasks(self.report)
         self.ready = asyncio.Event()  # Set by the view once it has taken what was typed ahead.
@@ -204,7 +207,8 @@ class Chat:
 
     async def aclose(self) -> None:
         """Whatever is still unsent goes to the history."""
-        for draft in (*self.agent.clear_queue(), self.history.leave(), self.view.draft):
+        self.shelve_queue()
+        for draft in (self.history.leave(), self.view.draft):
             self.remember(draft)
         await self.tasks.aclose()
         with suppress(TohError, OSError):  # There is no screen left to say it on.
@@ -249,6 +253,11 @@ class Chat:
     def restore_queue(self, *first: str) -> None:
         self.restore_drafts(*first, *self.agent.clear_queue())
         self.view.redraw()
+
+    def shelve_queue(self) -> None:
+        """Move what is queued to the history."""
+        for draft in self.agent.clear_queue():
+            self.remember(draft)
 
     def restore_drafts(self, *drafts: str) -> None:
         """Return drafts to the editor, ahead of whatever has been typed since."""
@@ -302,7 +311,8 @@ class Chat:
         """Show the agent's work to its end. If it fails, what was queued goes back to the editor."""
         with self._show_activity():
             result = await work
-        self._outcome = f"Failed: {result.error.message}" if result.error else result.text or self._outcome
+        answer = plain_text(result.text[:_MAX_OUTCOME_LENGTH]) or self._outcome
+        self._outcome = f"Failed: {result.error.message}" if result.error else answer
         self.last_attempts = result.attempts or self.last_attempts
         if result.error:
             self.restore_queue()

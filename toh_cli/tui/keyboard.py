@@ -62,7 +62,7 @@ class Keyboard:
             "ctrl+b": chat.agent.move_to_background,
         }
         self._at_empty_draft: dict[str, Callable[[], object]] = {
-            "ctrl+d": app.exit,
+            "ctrl+d": chat.view.leave,
             "ctrl+home": transcript.scroll_to_start,
             "ctrl+end": transcript.follow,
             "shift+up": lambda: transcript.scroll_rows(-1),
@@ -110,7 +110,7 @@ class Keyboard:
     async def _press_in(self, dialog: Dialog[object], event: events.Key) -> None:
         key = event.key
         if key == "ctrl+d" and not self._editor.text:
-            self._app.exit()
+            self._chat.view.leave()
         elif dialog.press(key):
             self._last_drafted = 0.0
         elif action := self._anywhere.get(key):
@@ -250,7 +250,7 @@ class Keyboard:
             self._clear_draft(self._editor.text)
             self._chat.flash("Cleared; ↑ brings it back")
         elif is_repeat:
-            app.exit()
+            self._chat.view.leave()
         else:
             self._chat.interrupt()
             self._last_key = "ctrl+c"

@@ -34,9 +34,11 @@ def create_chat(start: ChatStart, view: View) -> Chat:
         **start.options, session=start.session, approve=approve, answer=answer, review_plan=review_plan
     )
     chat = Chat(agent, view, start, COMMANDS)
-    if start.is_planning:
-        agent.mode = "plan"
     questions.apply_saved_mode(chat)
+    if handover := start.handover:
+        agent.mode = handover.mode
+        if handover.check is not None:
+            agent.check = handover.check
     return chat
 
 
@@ -51,6 +53,12 @@ async def begin(chat: Chat) -> None:
         chat.submit(draft)
     elif draft:  # Attachments alone wait for a question.
         chat.restore_drafts(f"{draft} ")
+    if handover := chat.start.handover:
+        worktree = chat.start.worktree
+        chat.note(f"Now in the worktree {worktree.name}." if worktree else "Back in the main checkout.")
+        chat.restore_drafts(handover.draft)
+        for queued in handover.queued:
+            chat.submit(queued, follow_up=True)
 
 
 async def _prepare(chat: Chat) -> None:

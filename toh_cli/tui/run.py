@@ -13,6 +13,7 @@ import shutil
 import signal
 import sys
 import termios
+import time
 import tty
 from collections.abc import Mapping
 from contextlib import suppress
@@ -39,11 +40,11 @@ if TYPE_CHECKING:
     from toh_cli.tui.app import ChatApp
 
 _STDIN = 0
-# The alternate screen, no cursor, and pastes that are marked as such.
-_ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?2004h", "\x1b[?2004l\x1b[?25h\x1b[?1049l"
+# The alternate screen, no cursor, no wrapping, and pastes that are marked as such.
+_ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l\x1b[?2004h", "\x1b[?2004l\x1b[?7h\x1b[?25h\x1b[?1049l"
 _PLAIN_TYPING = re.compile(rb"[^\x00-\x1f]*")
 _MAX_FPS = "240"  # Streams are throttled elsewhere, so this only speeds up a key's echo.
-_ESCAPE_MILLISECONDS = "40"  # How long a lone Esc might still be the start of another key.
+_ESCAPE_MILLISECONDS = 40  # How long a lone Esc might still be the start of another key.
 # What Textual's app and themes import from `textual.command`.
 _PALETTE_NAMES = "CommandListItem CommandPalette DiscoveryHit Hit Hits Provider SimpleProvider"
 
@@ -93,7 +94,7 @@ async def _end_on_signal(app: ChatApp, signals: asyncio.Queue[signal.Signals]) -
     while number == signal.SIGINT and app.is_suspended:  # It was meant for the user's editor.
         number = await signals.get()
     app.error = TohError("ABORTED", f"Ended by {number.name}.", "An unsent draft is kept under ↑.")
-    app.exit()
+    app.leave()
 
 
 def _import_app() -> type[ChatApp]:
@@ -114,7 +115,7 @@ def _import_app() -> type[ChatApp]:
 
 def textual_defaults(environment: Mapping[str, str]) -> dict[str, str]:
     """Variables that Textual reads as it is imported. The user's own values stand."""
-    wanted = {"ESCDELAY": _ESCAPE_MILLISECONDS, "TEXTUAL_ANIMATIONS": "none", "TEXTUAL_FPS": _MAX_FPS}
+    wanted = {"ESCDELAY": str(_ESCAPE_MILLISECONDS), "TEXTUAL_ANIMATIONS": "none", "TEXTUAL_FPS": _MAX_FPS}
     if environment.get("TERM_PROGRAM") == "iTerm.app" or environment.get("LC_TERMINAL") == "iTerm2":
         wanted["TEXTUAL_DISABLE_KITTY_KEY"] = "1"  # With that protocol, iTerm2 loses what an IME composes.
     return {name: value for name, value in wanted.items() if name not in environment}
@@ -131,7 +132,8 @@ class FirstFrame:
         self.document = Document(session_blocks(session))
         self.shell_mode = termios.tcgetattr(_STDIN)
         self._footer = FooterInfo(folder=root, branch=current_branch(root))
-        self._typed = b""
+        self._bursts = [b""]  # What was typed, split at each pause: only a pause tells Esc from Alt.
+        self._read_at = time.monotonic()
 
     def __enter__(self) -> Self:
         mode = termios.tcgetattr(_STDIN)
@@ -139,8 +141,9 @@ class FirstFrame:
         mode[tty.LFLAG] &= ~(termios.ECHO | termios.ICANON | termios.IEXTEN | termios.ISIG)
         mode[tty.CC][termios.VMIN] = mode[tty.CC][termios.VTIME] = 0  # A read does not wait.
         termios.tcsetattr(_STDIN, termios.TCSANOW, mode)
-        self._typed = as_pressed(os.read(_STDIN, 1 << 16))
+        self._add(as_pressed(os.read(_STDIN, 1 << 16)))
         asyncio.get_running_loop().add_reader(_STDIN, self._read)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, self._draw)
         self._draw(_ENTER)
         return self
 
@@ -150,22 +153,30 @@ class FirstFrame:
             termios.tcsetattr(_STDIN, termios.TCSANOW, self.shell_mode)
             os.write(1, _LEAVE.encode())
 
-    def stop_reading(self) -> bytes:
-        """Returns all that was typed."""
+    def stop_reading(self) -> list[bytes]:
+        """Returns all that was typed, with a pause between each part and the next."""
         asyncio.get_running_loop().remove_reader(_STDIN)
-        return self._typed
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGWINCH)
+        self._add(b"")
+        return self._bursts
+
+    def _add(self, data: bytes) -> None:
+        before, self._read_at = self._read_at, time.monotonic()
+        if (self._read_at - before) * 1000 > _ESCAPE_MILLISECONDS:
+            self._bursts.append(b"")
+        self._bursts[-1] += data
 
     def _read(self) -> None:
         with suppress(OSError):
             if data := os.read(_STDIN, 1 << 16):
-                self._typed += data
+                self._add(data)
                 self._draw()
                 return
         self.stop_reading()  # The terminal is gone, which the chat will find too.
 
     def _draw(self, prefix: str = "") -> None:
         columns, lines = shutil.get_terminal_size()
-        width, draft = max(columns - 2, 12), plain_draft(self._typed)
+        width, draft = max(columns - 2, 12), plain_draft(b"".join(self._bursts))
         placeholder = [Segment(IDLE_PROMPT[0], MATCH), Segment(IDLE_PROMPT[1:], MUTED)]  # Under the cursor.
         editor = wrap([literal(draft), Segment(" ", MATCH)] if draft else placeholder, width, PROMPT_MARK)[
             -max(lines // 3, 1) :

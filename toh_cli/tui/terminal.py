@@ -7,7 +7,7 @@ import re
 import select
 import signal
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -94,6 +94,12 @@ class KeyReader:
             if ended:
                 yield events.Paste("".join(self._paste))
                 self._paste = None
+
+    def replay(self, bursts: Sequence[bytes]) -> Iterator[Message]:
+        """What was read earlier, with a pause between each burst and the next."""
+        for index, burst in enumerate(bursts):
+            yield from self.tick() if index else ()
+            yield from self.feed(burst)
 
     def tick(self) -> Iterator[Message]:
         """What has turned out to be whole, now that nothing followed it."""

@@ -19,7 +19,7 @@ from toh_cli.render.notices import NoticeBlock, PromptBlock
 from toh_cli.render.rows import Row, rows_of
 from toh_cli.sessions import store
 from toh_cli.sessions.store import SessionInfo, search_sessions
-from toh_cli.tui import ChatStart
+from toh_cli.tui import ChatStart, Handover
 from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import TextPrompt
 from toh_cli.tui.drawing import TextBlock
@@ -42,6 +42,9 @@ async def resume(chat: Chat, query: str, *, as_at_start: bool = False) -> None:
         chat.flash("There is no other session to resume")
         return
     named = next((info for info in others if info.id == query), None)
+    if as_at_start:  # What was typed while it loaded is the start of a search, and no prompt.
+        chat.restore_queue()
+        query, chat.view.draft = " ".join(chat.view.draft.split()), ""
     if info := named or await chat.view.open(SessionPicker(chat, others, query)):
         root = chat.root
         session = await asyncio.to_thread(store.open_session, info.id, root, chat.is_stored)
@@ -191,13 +194,27 @@ async def worktree(chat: Chat, typed: str) -> None:
         if not await chat.confirm("Move to another checkout?", body, "Move"):
             return
     opened = await asyncio.to_thread(Worktree.open, working_folder(), name) if name else None
-    options = agent.options | Options(cwd=opened.folder if opened else working_folder(), provider=None)
+    options = _options_now(chat) | Options(cwd=opened.folder if opened else working_folder())
+    check, queued = agent.options.get("check"), agent.clear_queue()
+    handover = Handover(agent.mode, check, queued, chat.view.draft, chat.pastes)
+    chat.next_start = ChatStart(options, agent.session, handover=handover, worktree=opened)
+    chat.view.leave()
+
+
+def _options_now(chat: Chat) -> Options:
+    """Those of the start, as commands have changed them since."""
+    agent = chat.agent
+    options = agent.options | Options(
+        provider=None,
+        check=None,
+        add_dir=[folder for folder in agent.added_dirs if folder.is_dir()],
+        allow=[rule.text for rule in agent.rules() if (rule.effect, rule.source) == ("allow", "flag")],
+    )
     if agent.mode != "plan":
         options["mode"] = agent.mode
     if chat.status.footer.model:
         options |= Options(model=agent.selection.reference, thinking=agent.selection.thinking)
-    chat.next_start = ChatStart(options, agent.session, is_planning=agent.mode == "plan", worktree=opened)
-    chat.view.exit()
+    return options
 
 
 async def _choose_worktree(chat: Chat, current: str) -> str | None:

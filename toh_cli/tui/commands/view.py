@@ -138,7 +138,7 @@ def _key_listings() -> list[Listing]:
 
 
 async def quit(chat: Chat, _: str) -> None:
-    chat.view.exit()
+    chat.view.leave()
 
 
 async def enhance(chat: Chat, typed: str) -> None:
