@@ -264,9 +264,42 @@ async def test_perls_syntax_means_the_same_whichever_program_searches(search, wo
     assert await output(search, "grep", r"é\s+end", path="p") == "No matches."
 
 
+async def test_braces_sets_and_escapes_mean_the_same_whichever_program_searches(search, workspace):
+    make_files(workspace, {"p": 'f"{e}"\nx&y\n中 a.b(\nzz\n"q"\n'})
+    patterns = (r'f"{e}"', r"x[a&&b][\w-.]", r"\x{4e2d} \Qa.b(\E", r"^z{,2}[a-z&&[^a-y]]$", r'^"\N"')
+    for number, pattern in enumerate(patterns, 1):
+        result = await search("grep", pattern=pattern, path="p")
+        assert (result.output[:4], result.details) == (f"p:{number}:", {"hits": 1})
+    assert await output(search, "grep", "zz{e<=1}", path="p") == "No matches."
+    assert "CR of a CRLF" in await output(search, "grep", r"\r$")
+
+
+async def test_one_invalid_byte_hides_no_other_text_of_the_file(search, workspace):
+    make_files(workspace, {"mixed": "Größe\n".encode() + "Größe\n".encode("latin-1")})
+    result = await search("grep", pattern="Größe", context=1)
+    assert result.output == "mixed:1:Größe\nmixed:2:Größe"
+
+
+async def test_a_name_with_a_line_break_is_not_taken_for_another(search, workspace):
+    make_files(workspace, {"a\nb": "needle\n", "b": "", "late": "needle\n" + "x\n" * 40_000 + "\0"})
+    assert await output(search, "grep", "needle") == "a\\nb:1:needle\nlate:1:needle"
+
+
+async def test_a_line_too_long_to_hold_is_searched_to_its_end(search, workspace, monkeypatch):
+    monkeypatch.setattr("toh_cli.tools.search._MAX_LINE_SIZE", 1000)
+    make_files(workspace, {"p": "x" * 66_533 + "needle" + "x" * 300_000 + "last\nneedle\n"})
+    assert (await search("grep", pattern="needle")).details == {"hits": 2}
+    assert (await output(search, "grep", "last")).startswith("p:1:")
+
+
+async def test_a_pattern_that_could_run_over_line_breaks_is_not_too_slow(search, workspace):
+    make_files(workspace, {"p": "some plain words\n" * 3000 + "!\nid 12345\n"})
+    assert await output(search, "grep", r"[\w\s]+\d{5}", path="p") == "p:3002:id 12345"
+
+
 async def test_a_pattern_that_would_never_end_is_given_up(tools, workspace, monkeypatch):
     monkeypatch.setattr("toh_cli.tools.search.find_program", lambda *_: None)
-    monkeypatch.setattr("toh_cli.tools.search._MAX_MATCH_SECONDS", 0.01)
+    monkeypatch.setattr("toh_cli.tools.search._MAX_LINE_SECONDS", 0.01)
     make_files(workspace, {"a": "a" * 100 + "!b"})
     assert "too slow" in await output(tools, "grep", r"^(a|aa)+\1b")
 

@@ -3,25 +3,28 @@
 import asyncio
 import codecs
 import errno
+import io
 import os
 import re
+import signal
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple
 
+from toh_cli.core.cancellation import in_thread
 from toh_cli.core.errors import ToolError
 from toh_cli.core.git import query_git, split_paths
 from toh_cli.core.ignore import RuleFile, read_rules, repository_rules, verdict
 from toh_cli.core.paths import find_program, repository_root
+from toh_cli.tools.patterns import compile_search, portable
 from toh_cli.tools.read import UTF16_MARKS, open_regular
 
-T = TypeVar("T")
 Keep = Callable[[str], bool]  # Is given a file's path from the folder that is searched.
 
 _USUALLY_IGNORED = ("node_modules", ".venv")
@@ -30,7 +33,9 @@ _FILES_PER_COMMAND = 500
 _CHUNK = 64 * 1024  # As much as ripgrep looks through for a NUL before it shows a match.
 _MAX_SNIFFED_BYTES = 4 * 2**20
 _MARGIN = 4000  # Kept on each side of a match in a long line, so that a secret near it is masked whole.
-_MAX_MATCH_SECONDS = 5  # For one chunk. An interrupt has to wait for it.
+_MAX_LINE_SIZE = 8 * 2**20  # Held in memory at once.
+_MAX_LINE_SECONDS = 2  # An interrupt has to wait for it.
+_MAX_CHUNK_SECONDS = 0.02
 
 _RIPGREP = (
     *("--no-config", "--no-messages", "--hidden", "--glob=!.git", "--engine=auto", "--crlf"),
@@ -39,9 +44,10 @@ _RIPGREP = (
 )
 # A file's name, the line's number, and a dash for context. A match has a column, unless that is unknown.
 _RECORD = re.compile(rb"\./([^\0]+)\0(\d+)(?:(-)|:(?:(\d+):)?)")
+_REMARK = re.compile(rb"(?s)--\r?|.*: (WARNING: stopped searching binary file|binary file matches) .*")
 # Ripgrep may match any other pattern only in valid UTF-8: it can have a wildcard, or be left to PCRE2.
 _PLAIN_PATTERN = r"""(?a)(?:[\w "'<>/:;=,|^$#@!-]|\\[][b.()])+"""
-_LINE_ANCHORS = {r"\A": "^", r"\z": "$", r"\Z": "$"}
+_ESCAPED_AS_LATIN1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
 _SEES_PAST_ITS_LINE = re.compile(r"\(\?<?!|[*+?}]\+|\(\?>")
 
 
@@ -67,6 +73,7 @@ class Line(NamedTuple):
 
 
 Take = Callable[[Line], bool]
+_Search = Callable[[str, float], Any]  # Gives the first match in a text, within that many seconds.
 
 
 class Searcher:
@@ -87,16 +94,14 @@ class Searcher:
     async def files(self, keep: Keep) -> list[str]:
         """With the symbolic links, which are not followed."""
         walked, tracked = await asyncio.gather(
-            _in_thread(lambda stop: [*islice(self._walk(keep, stop), _MAX_FILES)]),
+            in_thread(lambda stop: [*islice(self._walk(keep, stop), _MAX_FILES)]),
             asyncio.to_thread(self._tracked_but_ignored, keep),
         )
         return sorted({*walked, *tracked})
 
     async def lines(self, query: Query, keep: Keep, take: Take, only: str = "") -> None:
         """Give `take` the lines, in any order, until it returns False. `only` names a single file."""
-        # Ripgrep would take these for the ends of the file.
-        pattern = re.sub(r"\\.", lambda found: _LINE_ANCHORS.get(found[0], found[0]), query.pattern)
-        query, ripgrep = query._replace(pattern=pattern), find_program("rg", self._root)
+        query, ripgrep = query._replace(pattern=portable(query.pattern)), find_program("rg", self._root)
         search = partial(self._ripgrep, ripgrep) if ripgrep else self._scan
         _, tracked = await asyncio.gather(
             search(query, keep, take, [only] if only else []),
@@ -153,16 +158,17 @@ class Searcher:
 
         @cache
         def is_wanted(name: str, encoding: str) -> bool:
-            # A name with a line break in it arrives in pieces, and the last piece is not the file.
-            if not (keep(name) and os.path.lexists(path := self._prefix + name)):
-                return False
-            return not query.reads_latin1 or _is_utf8(path) == (encoding == "utf-8")
+            # A file with invalid bytes is read both ways, since most of it may still be UTF-8.
+            return keep(name) and (encoding == "utf-8" or not _is_utf8(self._prefix + name))
 
         def take_record(encoding: str, record: bytes) -> bool:
             if not ((head := _RECORD.match(record)) and is_wanted(name := os.fsdecode(head[1]), encoding)):
                 return True
             data = record[head.end() :].removeprefix(codecs.BOM_UTF8 * (head[2] == b"1"))
-            column = None if head[3] else len(data[: int(head[4] or 1) - 1].decode(errors="replace"))
+            start = int(head[4] or 1) - 1  # It is past the end of a line that was cut before its match.
+            column = (
+                None if head[3] else len(data[: start if start <= len(data) else 0].decode(errors="replace"))
+            )
             return take(_line(name, int(head[2]), data.decode(errors="replace"), column))
 
         for encoding in ("utf-8", "latin1") if query.reads_latin1 else ("utf-8",):
@@ -184,19 +190,16 @@ class Searcher:
             )
             assert process.stdout
             try:
-                pending, has_output = bytearray(), False
-                while chunk := await process.stdout.read(_CHUNK):
-                    pending += chunk
-                    if b"\n" in chunk:
-                        *records, rest = bytes(pending).split(b"\n")
-                        pending, has_output = bytearray(rest), True
-                        if not all(map(take, records)):
-                            return
+                has_output = False
+                async for record in _records(process.stdout):
+                    has_output = True
+                    if not take(record):
+                        return
                 status = await process.wait()
             finally:
                 if process.returncode is None:
                     with suppress(ProcessLookupError):
-                        process.kill()
+                        os.kill(process.pid, signal.SIGKILL)  # `process.kill` can reap it, and asyncio warns.
                     await process.communicate()
             said = os.pread(errors.fileno(), 2000, 0).decode(errors="replace").strip()
         if status not in (0, 1) and (said or status != 2) and not has_output:
@@ -204,16 +207,14 @@ class Searcher:
         self.met_unreadable |= status not in (0, 1)
 
     async def _scan(self, query: Query, keep: Keep, take: Take, names: list[str]) -> None:
-        """What ripgrep would find. Unlike `re`, this package has Perl's syntax, and can be given a time."""
+        """What ripgrep would find."""
 
         def scan(stop: threading.Event) -> None:
-            import regex
+            compiled = compile_search(query.pattern, ignore_case=query.ignore_case)
 
-            try:
-                pattern = regex.compile(query.pattern, regex.MULTILINE | regex.IGNORECASE * query.ignore_case)
-            except regex.error as error:
-                raise ToolError(f"The search failed: {error}.") from None
-            search = partial(pattern.search, timeout=_MAX_MATCH_SECONDS, concurrent=True)
+            def search(text: str, seconds: float) -> Any:
+                return None if stop.is_set() else compiled(text, timeout=seconds, concurrent=True)
+
             for name in names or self._walk(keep, stop):
                 try:
                     chunks = takewhile(lambda _: not stop.is_set(), _chunks(self._prefix + name, query))
@@ -224,7 +225,7 @@ class Searcher:
                 except OSError as error:
                     self.met_unreadable |= error.errno != errno.ELOOP  # That is a link.
 
-        await _in_thread(scan)
+        await in_thread(scan)
 
 
 async def list_files(root: Path) -> list[str]:
@@ -259,15 +260,6 @@ def _with_rules_of(folder: Path, outer: list[RuleFile]) -> list[RuleFile]:
     return [*outer, *read_rules(folder / ".gitignore", folder)]
 
 
-async def _in_thread(work: Callable[[threading.Event], T]) -> T:
-    """`work` is given an event that is set once nobody waits for it."""
-    stop = threading.Event()
-    try:
-        return await asyncio.to_thread(work, stop)
-    finally:
-        stop.set()
-
-
 def _is_utf8(path: str) -> bool:
     with suppress(OSError, ToolError, UnicodeDecodeError), open_regular(Path(path)) as file:
         codecs.getincrementaldecoder("utf-8")().decode(file.read(_MAX_SNIFFED_BYTES))  # It may end in half.
@@ -275,30 +267,59 @@ def _is_utf8(path: str) -> bool:
     return False
 
 
+async def _records(output: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    """Ripgrep's lines, each with the whole name of its file, which can have line breaks of its own."""
+    pending, name_so_far = bytearray(), b""
+    while chunk := await output.read(_CHUNK):
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            record, name_so_far = name_so_far + pending + end, b""
+            pending.clear()
+            if b"\0" in record:
+                yield record
+            elif not _REMARK.fullmatch(record):
+                name_so_far = record + b"\n"
+        if len(pending) < _MAX_LINE_SIZE:
+            pending += rest
+
+
 def _chunks(path: str, query: Query) -> Iterator[str]:
-    """Whole lines that end in LF, up to the first sign that the file is binary."""
-    encoding = "latin1" if query.reads_latin1 and not _is_utf8(path) else "utf-8"
+    """Whole lines that end in LF, until the file turns out to be binary. A huge line comes in parts."""
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb", _CHUNK) as file:
-        data = file.read(_CHUNK).removeprefix(codecs.BOM_UTF8)
-        if data.startswith(UTF16_MARKS):
-            data, encoding = (data + file.read()).decode("utf-16", "replace").encode(), "utf-8"
-        while data and (query.in_binary or b"\0" not in data):
-            text = (data + file.readline()).decode(encoding, "replace")
+        overlap = ""
+        for text in _decoded(file, query):
+            text = overlap + text
+            overlap = "" if text.endswith("\n") else text[-_MARGIN:]
             yield text.replace("\r\n", "\n") if "\r" in text else text
-            data = file.read(_CHUNK)
 
 
-def _matching_lines(
-    name: str, chunks: Iterable[str], search: Callable[[str], Any], query: Query
-) -> Iterator[Line]:
+def _decoded(file: BinaryIO, query: Query) -> Iterator[str]:
+    data = file.read(_CHUNK).removeprefix(codecs.BOM_UTF8)
+    if data.startswith(UTF16_MARKS):
+        file.seek(0)
+        # For every file, this wrapper would make a search half as slow again.
+        with io.TextIOWrapper(file, "utf-16", "replace", newline="\n") as wide:
+            while (text := wide.read(_CHUNK)) and (query.in_binary or "\0" not in text):
+                yield text + wide.readline(_MAX_LINE_SIZE)
+        return
+    reads_latin1 = query.reads_latin1
+    while data and (query.in_binary or b"\0" not in data):
+        data += file.readline(_MAX_LINE_SIZE)
+        text = data.decode(errors="replace")
+        if reads_latin1 and "\ufffd" in text:
+            text = data.decode(errors="surrogateescape").translate(_ESCAPED_AS_LATIN1)
+        yield text
+        data = file.read(_CHUNK)
+
+
+def _matching_lines(name: str, chunks: Iterable[str], search: _Search, query: Query) -> Iterator[Line]:
     before = deque[tuple[int, str]](maxlen=query.context)
     passed = shown_until = 0
     for chunk in chunks:
-        # Most chunks have no match, and one search of all their lines is far quicker than one for each.
-        may_match = _SEES_PAST_ITS_LINE.search(query.pattern) or search(chunk)
+        may_match = _may_match(chunk, search, query)
         if may_match or query.context:
             for number, text in enumerate(chunk.removesuffix("\n").split("\n"), passed + 1):
-                if match := may_match and search(text):
+                if match := may_match and search(text, _MAX_LINE_SECONDS):
                     yield from (_line(name, *each, None) for each in before)
                     yield _line(name, number, text, match.start())
                     if query.first_only:
@@ -310,6 +331,14 @@ def _matching_lines(
                 else:
                     before.append((number, text))
         passed += chunk.count("\n")
+
+
+def _may_match(chunk: str, search: _Search, query: Query) -> bool:
+    """Most chunks have no match, and one search of all their lines is far quicker than one for each."""
+    try:
+        return bool(_SEES_PAST_ITS_LINE.search(query.pattern) or search(chunk, _MAX_CHUNK_SECONDS))
+    except TimeoutError:  # Not so for a pattern such as `[\w\s]+;`, which runs on over the line breaks.
+        return True
 
 
 def _line(name: str, number: int, text: str, column: int | None) -> Line:

@@ -32,7 +32,8 @@ _TIMEOUT = 60
 _SKIPPED_TIMEOUT = 0.2  # Ignored folders can be huge, and finding nothing must stay quick.
 # Why a pattern may not mean what the model thinks.
 _PATTERN_NOTES = {
-    r"(?<!\\)\\n": "[A pattern cannot match a line break.]",
+    r"(?<!\\)\\([nrR]|x0[aAdD])": "[A pattern cannot match a line break, nor the CR of a CRLF.]",
+    r"\\<\w+\\>|\[\[:[<>]:\]\]": "[Write `\\b` for the edge of a word.]",
     r"(?<!\\)\\\|": "[`\\|` is a literal bar. Write `a|b` for alternatives.]",
     r"\w\((?!\?)[^|]*\)(?![*+?{])|(?<!\\)\$\w": "[Put a backslash before a literal `(`, `)` or `$`.]",
     r"[^\0-\xff]": "[This text cannot match in another encoding than Unicode, such as GBK.]",
@@ -62,7 +63,7 @@ async def find(context: ToolContext, path: str, glob: str) -> ToolResult:
         )
     if searcher.met_unreadable:
         notes.append("[Some folders could not be read.]")
-    listing = "\n".join(context.workspace.label(folder / name) for name in shown)
+    listing = "\n".join(_label(folder / name, context) for name in shown)
     return context.result(listing or "No files match.", notes, details={"files": len(shown)})
 
 
@@ -86,10 +87,13 @@ async def grep(context: ToolContext, start: str, query: Query) -> ToolResult:
 
     def take(line: Line) -> bool:
         nonlocal hits, is_cut
-        if not is_cut and is_shown(line.name) and line[:2] not in lines:
-            is_hit = line.column is not None
-            if not (is_cut := len(lines) == _MAX_LINES or hits + is_hit > _MAX_HITS):
-                lines[line[:2]], hits = line, hits + is_hit
+        place, is_hit = (line.name, line.number), line.column is not None
+        # A file can be searched twice, and what was context the first time may match the second.
+        is_new = place not in lines or (is_hit and lines[place].column is None)
+        if is_new and not is_cut and is_shown(line.name):
+            is_cut = len(lines) == _MAX_LINES or hits + is_hit > _MAX_HITS
+            if not is_cut:
+                lines[place], hits = line, hits + is_hit
         return not is_cut
 
     async def search_all(everywhere: Searcher, found: Keep) -> None:
@@ -124,8 +128,13 @@ def _format(lines: list[Line], folder: Path, context: ToolContext, *, has_contex
         if len(text) > _MAX_LINE_LENGTH and (line.column or 0) > _MAX_LINE_LENGTH // 2:
             column = len(redact(printable(line.text[: line.column])))
             text = f"[line cut …]{text[max(0, column - _MAX_LINE_LENGTH // 2) :]}"
-        label, mark = context.workspace.label(folder / line.name), "-" if line.column is None else ":"
+        label, mark = _label(folder / line.name, context), "-" if line.column is None else ":"
         yield f"{label}{mark}{line.number}{mark}{clip_line(text, _MAX_LINE_LENGTH)}"
+
+
+def _label(path: Path, context: ToolContext) -> str:
+    """On one line, or its end would pass for another file's name."""
+    return context.workspace.label(path).replace("\n", "\\n")
 
 
 async def _in_time(search: Awaitable[T]) -> T:
@@ -197,9 +206,9 @@ async def _skipped(
         return len(matching) < _MAX_HITS
 
     def leads_out(name: str) -> bool:
-        if not os.path.islink(f"{folder}/{name}") or (target := real_path(folder / name)).is_relative_to(
-            folder
-        ):
+        if not os.path.islink(f"{folder}/{name}"):
+            return False
+        if (target := real_path(folder / name)).is_relative_to(folder):
             return False
         places = (folder / name, target)
         is_private = any(permissions.denies_reading(p) or permissions.policy.is_secret(p) for p in places)
@@ -214,7 +223,7 @@ async def _skipped(
                 unseen = ""
     notes = []
     for what, names in ((f"Skipped {kinds} files that match", [*matching]), ("Links not followed", links)):
-        if named := [context.workspace.label(folder / n) for n in _nearest_the_top(names, _MAX_NAMED_FILES)]:
+        if named := [_label(folder / name, context) for name in _nearest_the_top(names, _MAX_NAMED_FILES)]:
             more = " and more" if len(names) > len(named) else ""
             notes.append(f"[{what}: {', '.join(named)}{more}. Give one, or its folder, as `path`.]")
     if unseen and not matching:

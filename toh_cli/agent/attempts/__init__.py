@@ -4,9 +4,8 @@ import asyncio
 import itertools
 import os
 import re
-from collections.abc import Awaitable
 from pathlib import Path
-from typing import Any, TypeGuard, TypeVar, cast
+from typing import Any, TypeGuard, cast
 
 from msgspec.structs import replace
 
@@ -16,6 +15,7 @@ from toh_cli.agent.denied_files import record_file
 from toh_cli.agent.turn import TurnContext, overridden_methods
 from toh_cli.agent.turn_builder import TurnBuilder
 from toh_cli.core import events, paths
+from toh_cli.core.cancellation import to_its_end
 from toh_cli.core.errors import TohError, suggest
 from toh_cli.core.events import Notice, discard
 from toh_cli.core.git import git_folders
@@ -35,8 +35,6 @@ from toh_cli.sessions.session import (
     UsageRecord,
 )
 from toh_cli.tools.sandbox import sandbox_status
-
-T = TypeVar("T")
 
 # An attempt gets the other options from the state of the agent, or has no use for them.
 _INHERITED = (
@@ -84,7 +82,7 @@ class Race:
             self._running = [*map(asyncio.create_task, work)]
             await self._find_winner()
         finally:
-            await _to_its_end(self._end())
+            await to_its_end(self._end())
         if not self._winner:
             raise self._failure()
         return self._winner.route
@@ -221,7 +219,7 @@ class Race:
         """Why it cannot be applied; empty if it has been."""
 
         async def apply(turn: TurnContext) -> dict[str, str]:
-            return await _to_its_end(asyncio.to_thread(self._folder.apply, work))
+            return await to_its_end(asyncio.to_thread(self._folder.apply, work))
 
         label = f"attempt {attempt.result.n}"
         if conflicts := await self._builder.checkpointer.run_attributed(label, apply, self._turn):
@@ -239,9 +237,7 @@ class Race:
                 await asyncio.to_thread(work.remove_check_output, so_far)
             return await asyncio.to_thread(self._folder.take_back)
 
-        return await _to_its_end(
-            self._builder.checkpointer.run_attributed("take back", take_back, self._turn)
-        )
+        return await to_its_end(self._builder.checkpointer.run_attributed("take back", take_back, self._turn))
 
     async def _end(self) -> None:
         turn, winner, attempts = self._turn, self._winner, self._attempts
@@ -313,13 +309,3 @@ def _is_prompt(entry: LogEntry) -> TypeGuard[UserMessage]:
 def _as_typed(part: UserPart) -> UserPart:
     """A command has been expanded already, and a space keeps its text from being taken for another."""
     return Text(f" {part.text}") if isinstance(part, Text) and part.text.startswith("/") else part
-
-
-async def _to_its_end(work: Awaitable[T]) -> T:
-    """A cancellation waits for it."""
-    task = asyncio.ensure_future(work)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await task
-        raise

@@ -1,0 +1,28 @@
+"""Work that a cancellation cannot simply cut off."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+async def to_its_end(work: Awaitable[T], on_cancel: Callable[[], object] = lambda: None) -> T:
+    """A cancellation waits for it."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        on_cancel()
+        await task
+        raise
+
+
+async def in_thread(work: Callable[[threading.Event], T]) -> T:
+    """`work` is given an event that is set once nobody waits for it."""
+    stop = threading.Event()
+    try:
+        return await asyncio.to_thread(work, stop)
+    finally:
+        stop.set()
