@@ -1,11 +1,14 @@
 """Several edits, the other vendors' edit tools, syntax warnings, listings, and names that nearly match."""
 
+import asyncio
 import json
+import threading
 
 import pytest
 from support.tools import TOOL_KEY, make_files
 
 from toh_cli.core.events import ApprovalResponse
+from toh_cli.tools import changes
 from toh_cli.tools.attachments import find_mentions
 
 
@@ -114,6 +117,9 @@ async def test_str_replace_editor_creates_inserts_replaces_and_views(tools, work
         ("a\nb\nc\n", "@@ -3 +3 @@\n-c\n+3\n\n@@\n-a\n+1", "1\nb\n3\n"),
         ("if a:  \n\tb\n", "@@\n if a:\n-    b\n+    c", "if a:  \n\tc\n"),
         ("", "@@\n+a", "a\n"),
+        ("a\nb", "@@\n a\n-b\n@@\n+c", "a\nc"),
+        ("A\nf\nx\nB\nf\n", "@@ A\n@@ f\n-x\n+y\n@@ A\n@@ f\n+z", "A\nf\nz\ny\nB\nf\n"),
+        ("f\nx\nx\ng\nx\n", "@@ f\n-x\n+1\n@@ f\n-x\n+2", "f\n1\n2\ng\nx\n"),
         (f"k {TOOL_KEY} 1\nb\n", "@@\n-k [redacted] 1\n+k [redacted] 2\n b", f"k {TOOL_KEY} 2\nb\n"),
     ],
 )
@@ -147,7 +153,9 @@ async def test_a_patch_adds_moves_and_deletes_with_a_masked_diff_for_each(tools,
         "*** Delete File: link",
         "*** Update File: a\n*** Move to: b",
         "*** Add File: refused\n+x",
-        "*** Add File: c\n+x\n*** Add File: c/d\n+x",
+        "*** Add File: new/deep/c\n+x\n*** Add File: c\n+x\n*** Add File: c/d\n+x",
+        "*** Delete File: b\n*** Move to: c",
+        "*** Delete File: b\n*** Update file: a\n-y\n+z",
     ],
 )
 async def test_a_patch_that_fails_anywhere_changes_nothing(open_tools, workspace, rest):
@@ -160,3 +168,62 @@ async def test_a_patch_that_fails_anywhere_changes_nothing(open_tools, workspace
     assert {path.name: path.read_text() for path in workspace.iterdir()} == dict.fromkeys(
         ("a", "b", "link"), "x\n"
     )
+
+
+async def test_a_second_patch_that_was_cut_off_is_not_dropped(tools, workspace):
+    result = await tools(
+        "apply_patch", input=patch("*** Add File: a\n+x") + "*** Begin Patch\n*** Add File: b"
+    )
+    assert "incomplete" in result.output
+    assert not (workspace / "a").exists()
+
+
+async def test_a_hunk_out_of_order_does_not_land_in_another_function(tools, workspace):
+    make_files(workspace, {"a": "f\nx\ng\ny\nh\nx\n"})
+    result = await tools("apply_patch", input=patch("*** Update File: a\n@@ g\n-y\n+1\n@@ f\n-x\n+2"))
+    assert "Put the hunks in order" in result.output
+
+
+async def test_a_mask_does_not_replace_a_secret_that_the_file_has_twice(tools, workspace):
+    make_files(workspace, {"a": (text := f'v = "{TOOL_KEY}"\nf("{TOOL_KEY}", 1)\n')})
+    await tools("edit", path="a", old_text='f("[redacted]", 1)', new_text='g("[redacted]", 2)')
+    assert (workspace / "a").read_text() == text
+
+
+async def test_an_interrupt_while_a_patch_is_saved_takes_it_back(tools, workspace, monkeypatch):
+    make_files(workspace, {"a": "x\n"})
+    loop, write, cancelled = asyncio.get_running_loop(), changes.write_atomically, threading.Event()
+
+    def interrupt():
+        call.cancel()
+        loop.call_soon(loop.call_soon, cancelled.set)
+
+    def write_then_interrupt(path, *arguments, **options):
+        write(path, *arguments, **options)
+        if path.name == "b":
+            loop.call_soon_threadsafe(interrupt)
+            cancelled.wait()
+
+    monkeypatch.setattr(changes, "write_atomically", write_then_interrupt)
+    body = "*** Update File: a\n-x\n+y\n*** Add File: new/b\n+x\n*** Add File: c\n+x"
+    call = asyncio.create_task(tools("apply_patch", input=patch(body)))
+    with pytest.raises(asyncio.CancelledError):
+        await call
+    assert {path.name: path.read_text() for path in workspace.iterdir()} == {"a": "x\n"}
+
+
+async def test_a_save_by_the_user_during_a_patch_is_kept_and_the_rest_taken_back(
+    tools, workspace, monkeypatch
+):
+    make_files(workspace, dict.fromkeys("abc", "x\n"))
+    write = changes.write_atomically
+
+    def write_as_the_user_saves(path, *arguments, **options):
+        write(path, *arguments, **options)
+        if path.name == "b":
+            make_files(workspace, dict.fromkeys("bc", "mine"))
+
+    monkeypatch.setattr(changes, "write_atomically", write_as_the_user_saves)
+    body = "\n".join(f"*** Update File: {name}\n-x\n+y" for name in "abc")
+    assert "change to b could not be taken back" in (await tools("apply_patch", input=patch(body))).output
+    assert [(workspace / name).read_text() for name in "abc"] == ["x\n", "mine", "mine"]

@@ -51,8 +51,13 @@ def read_small_text(file: Path | str) -> str:
     return ""
 
 
-def write_atomically(path: Path, data: bytes | Iterable[bytes], mode: int | None = None) -> None:
-    """Replace the file, or the one that it links to. Without `mode` it keeps its own."""
+def write_atomically(
+    path: Path, data: bytes | Iterable[bytes], mode: int | None = None, *, sync: bool = True
+) -> None:
+    """Replace the file, or the one that it links to. Without `mode` it keeps its own.
+
+    Without `sync` it is far quicker, but a power cut can leave the file empty.
+    """
     target = path.resolve()
     temp = target.with_name(_temp_name(target, os.urandom(6).hex()))
     try:
@@ -64,8 +69,9 @@ def write_atomically(path: Path, data: bytes | Iterable[bytes], mode: int | None
             if mode is not None:
                 os.fchmod(descriptor, mode)  # The umask may have narrowed it.
             file.writelines([data] if isinstance(data, bytes) else data)
-            file.flush()
-            os.fsync(descriptor)
+            if sync:
+                file.flush()
+                os.fsync(descriptor)
         temp.replace(target)
     except BaseException as error:
         with suppress(OSError):

@@ -13,17 +13,19 @@ import tomllib
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from toh_cli.core.cancellation import to_its_end
 from toh_cli.core.diffs import describe_change
-from toh_cli.core.errors import ToolError
+from toh_cli.core.errors import TohError, ToolError
 from toh_cli.core.messages import FileChange, ToolResult
 from toh_cli.core.paths import as_on_disk, real_path
 from toh_cli.core.storage import write_atomically
-from toh_cli.core.text import plural, without_comments
+from toh_cli.core.text import listed, plural, without_comments
 from toh_cli.tools.masking import ResultRedactor
 from toh_cli.tools.read import HEAD_SIZE, digest, read_whole, require_text, suggest_paths
 from toh_cli.tools.tool import ToolContext
@@ -235,20 +237,51 @@ async def _require_permission(plans: dict[Path, _Plan], context: ToolContext) ->
 
 
 async def _save(plans: dict[Path, _Plan], context: ToolContext) -> None:
-    """If one file fails, the others are put back. Deletions come last, so an interrupt loses nothing."""
+    await context.before_change(*plans)
+    stop = threading.Event()
+    await to_its_end(asyncio.to_thread(_store_all, plans, stop), on_cancel=stop.set)
+
+
+def _store_all(plans: dict[Path, _Plan], stop: threading.Event) -> None:
+    """A failure or an interrupt puts the files back. Deletions come last, so that a kill loses nothing."""
     statuses = {
         path: path.stat() for path, plan in plans.items() if plan.before is not None and path.exists()
     }
-    saved = []
-    await context.before_change(*plans)
+    new_folders = {folder for path in plans for folder in takewhile(_is_missing, path.parents)}
+    saved: list[Path] = []
+
+    def take_back() -> list[str]:
+        """Returns the names of those that stay changed."""
+        left = []
+        for path in reversed(saved):
+            plan = plans[path]
+            try:
+                _store(path, replace(plan, before=plan.after, after=plan.before), statuses.get(path))
+            except (ToolError, TohError, OSError):
+                left.append(plan.name)
+        for folder in sorted(new_folders, reverse=True):
+            with suppress(OSError):
+                folder.rmdir()
+        return left
+
     try:
         for path, plan in sorted(plans.items(), key=lambda item: item[1].after is None):
-            await asyncio.to_thread(_store, path, plan, statuses.get(plan.moved_from or path))
-            saved.append((path, replace(plan, before=plan.after, after=plan.before)))
-    except Exception:
-        for path, plan in reversed(saved):
-            await asyncio.to_thread(_store, path, plan, statuses.get(path))
+            if stop.is_set():
+                take_back()
+                return
+            _store(path, plan, statuses.get(plan.moved_from or path))
+            saved.append(path)
+    except Exception as error:
+        if left := take_back():
+            message = (
+                f"{plan.name} could not be saved, and the change to {listed(left)} could not be taken back."
+            )
+            raise ToolError(message, "Read them again.") from error
         raise
+
+
+def _is_missing(folder: Path) -> bool:
+    return not os.path.exists(folder)
 
 
 def _store(path: Path, plan: _Plan, status: os.stat_result | None) -> None:
@@ -260,7 +293,7 @@ def _store(path: Path, plan: _Plan, status: os.stat_result | None) -> None:
             path.unlink()
             return
         mode = stat.S_IMODE(status.st_mode) if status and plan.before is None else None
-        write_atomically(path, plan.after, mode)
+        write_atomically(path, plan.after, mode, sync=status is not None)  # A new file has nothing to lose.
         if status and (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
             with suppress(PermissionError):  # Matters most for root, in a container on the user's files.
                 os.chown(path, status.st_uid, status.st_gid)

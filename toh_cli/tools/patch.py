@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, starmap
 
 from msgspec import Struct
 
@@ -32,7 +32,9 @@ class _Hunk(Struct):
 
 def parse_patch(patch: str) -> list[FileEdit]:
     pattern = r"(?ms)^[ \t]*\*\*\* Begin Patch[ \t]*\n(.*)^\*\*\* End Patch"
-    if not (body := re.search(pattern, patch.replace("\r\n", "\n"))):
+    body = re.search(pattern, patch := patch.replace("\r\n", "\n"))
+    # A file outside the markers, as in a second patch that was cut off, must not be dropped in silence.
+    if not body or re.search(r"(?m)^\*\*\* \w+ File:", f"{patch[: body.start()]}\n{patch[body.end() :]}"):
         advice = "Start it with the line `*** Begin Patch`, and end it with `*** End Patch`."
         raise ToolError("The patch is incomplete, or in another format.", advice)
     sections = re.sub(r"(?m)^\*\*\* (Begin|End) Patch[ \t]*\n", "", body[1])  # Several may be joined.
@@ -46,6 +48,8 @@ def parse_patch(patch: str) -> list[FileEdit]:
 def _file_edit(action: str, path: str, text: str) -> FileEdit:
     lines = Lines(text.rstrip("\n"))[:]
     if action == "Delete":
+        if wrong := next((line for line in lines if re.match(r"\s*\*\*\*(?! End of File)|\+", line)), None):
+            raise _malformed(path, "After a deleted file comes the next file, or the patch's end", wrong)
         return FileEdit(path, None)
     if action == "Add":
         lines = [line for line in lines if line != "*** End of File"]
@@ -87,9 +91,10 @@ def _apply_hunks(hunks: list[_Hunk], file: TextFile, redactor: ResultRedactor) -
     def find(text: str) -> list[Replacement]:
         lines, position = _IndexedLines(text), 0
         found: list[Replacement] = []
-        for number, hunk in enumerate(hunks, 1):
+        for number, (previous, hunk) in enumerate(pairwise([_Hunk(), *hunks]), 1):
+            is_in_same_place = previous.anchors[: len(hunk.anchors)] == hunk.anchors
             try:
-                first, position = _locate(hunk, lines, position)
+                first, position = _locate(hunk, lines, position, is_in_same_place=is_in_same_place)
                 found += _replacements(hunk, lines, first)
             except ToolError as error:
                 message = f"Hunk {number} of {file.name} failed, so no file changed: {error.message}"
@@ -97,11 +102,17 @@ def _apply_hunks(hunks: list[_Hunk], file: TextFile, redactor: ResultRedactor) -
         found.sort(key=lambda replacement: replacement[:2])
         if any(earlier.end > later.start for earlier, later in pairwise(found)):
             raise ToolError(f"Two hunks change the same lines of {file.name}, so no file changed.")
-        return found
+        return [*found[:1], *starmap(partial(_without_second_break, len(text)), pairwise(found))]
 
     original = file.text
     replace_in(file, find, redactor)
     return f"Edited {file.name}: {plural(len(hunks), 'hunk')}." if file.text != original else ""
+
+
+def _without_second_break(size: int, earlier: Replacement, later: Replacement) -> Replacement:
+    """What is added to a file that lacks its last break starts with one, unless the last line is deleted."""
+    is_after_deleted_end = earlier.start < earlier.end == later.start == size and not earlier.text
+    return later._replace(text=later.text.removeprefix("\n")) if is_after_deleted_end else later
 
 
 class _IndexedLines(Lines):
@@ -123,27 +134,35 @@ class _IndexedLines(Lines):
         return []
 
 
-def _locate(hunk: _Hunk, lines: _IndexedLines, position: int) -> tuple[int, int]:
-    """Where the hunk starts, and where to look for the next. It takes the first match from `position` on."""
+def _locate(hunk: _Hunk, lines: _IndexedLines, position: int, *, is_in_same_place: bool) -> tuple[int, int]:
+    """Where the hunk starts, and where to look for the next. It takes the first match from `position` on.
+
+    Unless it `is_in_same_place` as the previous hunk, an anchor before `position` can mean that it is out of
+    order, and then a later match would be in another function.
+    """
     start = 0
-    for anchor in hunk.anchors:
+    for depth, anchor in enumerate(hunk.anchors):
         holding = (n for n in range(start, len(lines)) if anchor.strip() in lines[n])
         if not (places := lines.places([anchor], start) or [*holding]):
             raise ToolError(f"The line after @@ was not found: {one_line(anchor, 200)}")
         # One that was passed already names the class or function that the previous hunk is in.
-        start = next((place for place in places if place >= position), places[-1])
+        # An inner one is the first in its class, or it would be found again in the next class.
+        start = places[0] if depth else next((place for place in places if place >= position), places[-1])
     if not (old := [line[1:] for line in hunk.lines if line[0] != "+"]):
         first = start + 1 if hunk.anchors and not hunk.is_at_end else len(lines)
         return first, first if hunk.anchors else position
     places = lines.places(old, max(start, position))
-    if not places and len(places := lines.places(old, start)) > 1:
-        message = "Its lines match in several places before the previous hunk."
-        raise ToolError(message, "Put the hunks in order.")
+    if not (places and is_in_same_place):
+        places = lines.places(old, start)
+        if len(places) > 1 and places[0] < position:
+            message = "Its lines match in several places, the first of them before the previous hunk's end."
+            raise ToolError(message, "Put the hunks in order, or give more context.")
     if places:
         first = places[-1 if hunk.is_at_end else 0]
         return first, first + len(old)
     if hunk.lines[-1] == " ":  # A blank line that only sets the hunks apart.
-        return _locate(_Hunk(hunk.anchors, hunk.lines[:-1], hunk.is_at_end), lines, position)
+        shorter = _Hunk(hunk.anchors, hunk.lines[:-1], hunk.is_at_end)
+        return _locate(shorter, lines, position, is_in_same_place=is_in_same_place)
     nearest = nearest_lines([*lines, ""], old) if "".join(old).strip() else ""
     raise ToolError(f"Its lines were not found{' after the @@ line' if hunk.anchors else ''}.", nearest)
 

@@ -120,8 +120,9 @@ class ResultRedactor:
             return
         old_lines = set(before.splitlines())
         labels = _labels("\n".join(line for line in after.splitlines() if line not in old_lines))
-        lost = [start for start, end in self.find(before) if before[start:end] not in after]
-        if lost and after.count(MASK) > before.count(MASK):
+        secrets = {before[start:end] for start, end in self.find(before)}
+        is_lost = any(after.count(secret) < before.count(secret) for secret in secrets)
+        if is_lost and after.count(MASK) > before.count(MASK):
             raise ToolError(*_REFUSAL)
         if any(map(self._stands_for_secret, labels - _labels(before))):
             raise ToolError(*_REFUSAL)
