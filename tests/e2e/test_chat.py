@@ -93,6 +93,16 @@ def test_the_first_frame_shows_typing_and_loses_none_of_it_even_to_a_signal(serv
     assert terminal.output.count(b"\x1b[?1049h") == 1
 
 
+def test_the_first_frame_has_a_cursor_without_colours_and_follows_a_resize(monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+    with Terminal(*DEEPSEEK, command=(sys.executable, "-c", HELD)) as terminal:
+        terminal.expect("describe a change")
+        assert b"\x1b[7mA" in terminal.output
+        assert b"36m" not in terminal.output
+        terminal.process.send_signal(signal.SIGWINCH)
+        terminal.expect("describe a change")
+
+
 def test_the_whole_screen_returns_after_a_suspension(server):
     with Terminal(*DEEPSEEK) as terminal:
         terminal.expect("ask mode")

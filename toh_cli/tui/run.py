@@ -190,8 +190,10 @@ class FirstFrame:
 
 
 def _styled(row: Row) -> str:
-    colours = None if "NO_COLOR" in os.environ else ColorSystem.STANDARD
-    return "".join((style or PLAIN).render(text, color_system=colours) for text, style, _ in row.spans)
+    spans = Segment.remove_color(row.spans) if "NO_COLOR" in os.environ else row.spans
+    return "".join(
+        (style or PLAIN).render(text, color_system=ColorSystem.STANDARD) for text, style, _ in spans
+    )
 
 
 def plain_draft(typed: bytes) -> str:
