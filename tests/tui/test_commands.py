@@ -120,7 +120,7 @@ async def test_thinking_offers_only_the_models_levels(server):
 
 
 @pytest.mark.parametrize(
-    ("key", "mode"), [("y", "full"), ("enter", "plan"), ("escape", "plan"), ("shift+tab", "read-only")]
+    ("key", "mode"), [("ctrl+y", "full"), ("enter", "plan"), ("escape", "plan"), ("shift+tab", "read-only")]
 )
 async def test_full_mode_needs_a_confirmation(server, key, mode):
     async with plain_chat() as chat:

@@ -1,5 +1,7 @@
 """Keys and looks, under Textual's pilot."""
 
+import asyncio
+
 import PIL.Image
 import pytest
 from rich.color import ColorType
@@ -186,6 +188,25 @@ async def test_what_is_typed_after_an_early_ctrl_z_is_not_for_the_chat(server):
     async with chat_screen(typed=b"ab\x1afg\r") as screen:
         await screen.idle()
         assert (screen.app.draft, server.posts) == ("ab", [])
+
+
+async def test_typing_does_not_answer_a_command_that_had_to_wait(server, workspace, monkeypatch):
+    monkeypatch.setattr("toh_cli.tui.keyboard._TYPING_PAUSE_SECONDS", 60)
+    server.play(calls(call("write", path="made", content="x")), says("Done."))
+    async with chat_screen(mode="auto", typed=b"go\r/undo\rwh") as screen:
+        await screen.shows("Done.")
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(screen.shows("Undo the files"), 0.3)
+        await screen.type("y")
+        await screen.shows("› why")
+    assert (workspace / "made").exists()
+
+
+async def test_a_prompt_typed_after_one_shift_tab_too_many_does_not_confirm_full_mode(server):
+    async with chat_screen(typed=b"\x1b[Z\x1b[Zfix my bug\r", mode="auto") as screen:
+        await screen.shows("plan mode")
+        await screen.idle()
+        assert screen.app.chat.agent.mode == "plan"
 
 
 async def test_spaces_and_joiners_of_every_script_can_be_typed(server):

@@ -222,7 +222,7 @@ class Chat:
         if call := self.commands.parse(draft):
             work = partial(self._run_slash_command, draft)
             if call[0].between_turns:
-                self.enqueue(work, draft)
+                self.enqueue(partial(work, is_late=self.agent.is_busy), draft)
             else:
                 self.tasks.start(self._report_errors(draft, work))
         elif draft.startswith("!"):
@@ -423,8 +423,10 @@ class Chat:
             raise TohError("ABORTED", "The prompt was not sent.", "It is back in the editor.")
         return parts
 
-    async def _run_slash_command(self, draft: str) -> None:
+    async def _run_slash_command(self, draft: str, *, is_late: bool = False) -> None:
         """Looked up only now, since its file, or the trust in it, may have changed while it waited."""
+        if is_late:  # A letter of the next prompt must not answer its dialog.
+            await self.view.typing_pause()
         if call := self.commands.parse(draft):
             command, argument = call
             await command.run(self, argument)

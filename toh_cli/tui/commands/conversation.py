@@ -148,7 +148,7 @@ def _next_mode(mode: AgentMode) -> AgentMode:
 def _full_mode_warning(current: AgentMode) -> Menu[AgentMode]:
     warning = "The model could run any command, read your keys and change any of your files, without asking."
     items: list[MenuItem[AgentMode]] = [
-        MenuItem("y", "Yes, allow everything", "full"),
+        MenuItem("ctrl+y", "Yes, allow everything", "full"),  # No letter: a prompt may be on its way.
         MenuItem("n", f"No, stay in {current} mode", current),
         MenuItem("shift+tab", f"Skip to {_next_mode('full')} mode", _next_mode("full")),
     ]
