@@ -157,6 +157,7 @@ async def test_a_note_names_no_denied_file(open_tools, workspace):
     assert await output(tools, "grep", "needle", context=1) == "No matches."
     assert await output(tools, "grep", "needle", path="src") == "No matches."
     assert await output(tools, "find", "*.txt") == "No files match."
+    assert (await tools("grep", pattern="needle", glob="out/*")).status == "denied"
 
 
 @pytest.mark.parametrize("programs", [["rg", "git"], ["git"]])
@@ -271,6 +272,7 @@ async def test_braces_sets_and_escapes_mean_the_same_whichever_program_searches(
         result = await search("grep", pattern=pattern, path="p")
         assert (result.output[:4], result.details) == (f"p:{number}:", {"hits": 1})
     assert await output(search, "grep", "zz{e<=1}", path="p") == "No matches."
+    assert (await output(search, "grep", r"\x{d800}")).startswith("The search failed")
     assert "CR of a CRLF" in await output(search, "grep", r"\r$")
 
 

@@ -35,8 +35,8 @@ def portable(pattern: str) -> str:
     def spelling(part: re.Match[str]) -> str:
         if part["most"]:
             return f"{{0,{part['most']}}}"
-        if part["code"]:
-            return _literal(chr(int(part["code"], 16)))
+        if part["code"]:  # A surrogate is no character, and both refuse it.
+            return part[0] if 0xD800 <= (code := int(part["code"], 16)) <= 0xDFFF else _literal(chr(code))
         return _SPELLINGS.get(part[0], part[0]) if part["quoted"] is None else _literal(part["quoted"])
 
     return re.sub(_PARTS, spelling, pattern)
@@ -56,5 +56,5 @@ def compile_search(pattern: str, *, ignore_case: bool) -> Callable[..., Any]:
             return regex.compile(pattern, flags | regex.VERSION1).search
     try:
         return regex.compile(pattern, flags).search
-    except regex.error as error:
+    except (regex.error, RecursionError) as error:
         raise ToolError(f"The search failed: {error}.") from None

@@ -62,7 +62,7 @@ class Query(NamedTuple):
     @property
     def reads_latin1(self) -> bool:
         """In a file that is not UTF-8. For other patterns, what is invalid there need only fit a wildcard."""
-        return "\x7f" < max(self.pattern) <= "\xff"
+        return "\x7f" < max(self.pattern, default="") <= "\xff"
 
 
 class Line(NamedTuple):

@@ -169,7 +169,8 @@ def _split_glob(context: ToolContext, path: str, glob: str) -> tuple[str, str]:
     is_out_of_reach = glob.startswith(("/", "~/", "../")) or (
         os.path.isdir(named) and (real_path(named) != named or is_ignored(named))
     )
-    if not is_out_of_reach:
+    # A denied folder is then refused, as it is in `path`, and not said to have no matches.
+    if not (is_out_of_reach or context.permissions.denies_reading(named)):
         return path, glob
     return str(PurePosixPath(path, start)), "./" + ("/".join(names[fixed:]) or "**")
 
