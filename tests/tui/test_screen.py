@@ -209,6 +209,19 @@ async def test_a_prompt_typed_after_one_shift_tab_too_many_does_not_confirm_full
         assert screen.app.chat.agent.mode == "plan"
 
 
+@pytest.mark.parametrize(
+    ("keys", "draft"), [("/undo\r", "/undo"), ("/undo\rlater\t", "later"), ("later\x1b[15~", "later")]
+)
+async def test_a_queued_command_does_not_return_to_the_editor_ahead_of_a_prompt(server, keys, draft):
+    server.play(ENDLESS)
+    async with chat_screen(typed=b"go\r") as screen:
+        await screen.shows("Half an ans")
+        await screen.type(keys)
+        await screen.press("escape")
+        await screen.shows("Interrupted")
+        assert screen.app.draft == draft
+
+
 async def test_spaces_and_joiners_of_every_script_can_be_typed(server):
     text = "世\u3000界\u00a0! می\u200cروم 👩\u200d🔬"
     async with chat_screen() as screen:

@@ -251,7 +251,10 @@ class Chat:
         return has_stopped
 
     def restore_queue(self, *first: str) -> None:
-        self.restore_drafts(*first, *self.agent.clear_queue())
+        drafts = [*first, *self.agent.clear_queue()]
+        if len(drafts) > 1 or self.view.draft:  # A command would take what follows it for its argument.
+            drafts = [draft for draft in drafts if not self._is_bare_command(draft)]
+        self.restore_drafts(*drafts)
         self.view.redraw()
 
     def shelve_queue(self) -> None:
@@ -403,9 +406,11 @@ class Chat:
             self.view.transcript.follow()
             if is_queued:
                 self.restore_queue()
-            is_bare_command = draft.startswith("/") and self.commands.get(draft[1:].strip())
-            self.restore_drafts("" if is_bare_command else draft)
+            self.restore_drafts("" if self._is_bare_command(draft) else draft)
         self.refresh()
+
+    def _is_bare_command(self, draft: str) -> bool:
+        return draft.startswith("/") and self.commands.get(draft[1:].strip()) is not None
 
     async def _parts(self, draft: str) -> list[UserPart]:
         """An `@` in a long paste, such as a log, names no file."""
