@@ -11,9 +11,22 @@ from toh_cli.core import paths
 from toh_cli.core.git import git_folders
 from toh_cli.core.storage import read_small_text
 
-_GLOB_PARTS = r"\\.|(?<![^/])\*\*/|(?<=/)\*\*$|\*+|\[[!^]?\]?[^\]]*\]|."
+_GLOB_PARTS = r"\\.|(?<![^/])\*\*/|(?<=/)\*\*$|\*+|\[[!^]?+(?>\[:\w+:\]|\\.|.)+?\]|."
+_SET_MEMBER = r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?"
+_NAMED_SETS = {
+    "digit": "0-9",
+    "xdigit": "0-9A-Fa-f",
+    "lower": "a-z",
+    "upper": "A-Z",
+    "alpha": "A-Za-z",
+    "alnum": "0-9A-Za-z",
+    "blank": r" \t",
+    "space": r" \t\n\r",
+    "punct": r"!-/:-@\[-`{-~",
+}
 _EXCLUDES_FILE = r'(?im)^\s*excludesfile\s*=\s*"?([^"\n]*[^"\s])'
 _GLOB_MEANINGS = {"**/": "(?:.*/)?", "**": ".+", "?": "[^/]"}
+_GLOB_MEANINGS |= dict.fromkeys("[\\", "\0")  # A rule with an unfinished set or escape matches nothing.
 
 
 class RuleFile(NamedTuple):
@@ -76,9 +89,14 @@ def repository_rules(top: Path) -> list[RuleFile]:
 
 
 def read_rules(file: Path | str, folder: Path | str) -> list[RuleFile]:
-    lines = [line.rstrip(" ") for line in reversed(read_small_text(file).splitlines())]
+    lines = [_without_padding(line) for line in reversed(read_small_text(file).splitlines())]
     lines = [line for line in lines if line.strip("!/") and not line.startswith("#")]
     return [RuleFile(os.path.join(folder, ""), lines, *_compile(tuple(lines)))] if lines else []
+
+
+def _without_padding(line: str) -> str:
+    bare = line.rstrip(" ")
+    return line[: len(bare) + 1] if bare.endswith("\\") else bare  # An escaped space stays.
 
 
 @lru_cache(maxsize=256)
@@ -88,10 +106,7 @@ def _compile(lines: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
         options = (_translate(rule) if ("/" in rule.rstrip("/")) == for_paths else "\0" for rule in rules)
         return re.compile("|".join(f"{option}()" for option in options), re.DOTALL)
 
-    try:
-        return pattern(for_paths=False), pattern(for_paths=True)
-    except re.error:
-        return re.compile("\0"), re.compile("\0")
+    return pattern(for_paths=False), pattern(for_paths=True)
 
 
 def _translate(rule: str) -> str:
@@ -99,11 +114,18 @@ def _translate(rule: str) -> str:
         part = match[0]
         if part in _GLOB_MEANINGS and (part != "**" or match.end() == len(match.string) > 2):
             return _GLOB_MEANINGS[part]
-        if part[0] == "[" and len(part) > 2:
-            listed = part[1:-1].removeprefix("!").removeprefix("^")
-            return f"[{'^/' if part[1] in '!^' else ''}{re.escape(listed).replace(chr(92) + '-', '-')}]"
+        if part[0] == "[":
+            members = re.sub(_SET_MEMBER, _translate_member, part[2:-1] if part[1] in "!^" else part[1:-1])
+            return f"(?!/)[{'^' * (part[1] in '!^')}\0{members}]"
         return "[^/]*" if part[0] == "*" else re.escape(part[-1])
 
     glob = rule.rstrip("/")
     ending = "/" if rule.endswith("/") else "/?"
     return f"{re.sub(_GLOB_PARTS, meaning, glob.removeprefix('/'))}(?<!/){ending}"
+
+
+def _translate_member(match: re.Match[str]) -> str:
+    name, first, last = match.groups()
+    if name:
+        return _NAMED_SETS.get(name, "")
+    return f"{re.escape(first)}-{re.escape(last)}" if last and first < last else re.escape(first)

@@ -248,6 +248,32 @@ def test_ignore_rules_agree_with_gits(workspace):
     assert {str(f.relative_to(root)) for f in files if rules.ignored_part(str(f))} == set(listed.split())
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "[z-a]",
+        r"a\ ",
+        "a ",
+        "[[:digit:]]",
+        "[![:alpha:]]",
+        "[]-]",
+        "[!]]",
+        r"[\]]",
+        "[[:odd:]]",
+        "[a-]",
+        "d[!a]a",
+    ],
+)
+def test_an_unusual_ignore_rule_means_what_it_does_to_git(workspace, rule):
+    sh("git init -q; mkdir d; touch ./{a,'a ',z,1,],-,d/a,other.log}")
+    Path(".gitignore").write_text(f"{rule}\n*.log\n")
+    listed = subprocess.check_output(["git", "ls-files", "-zoi", "--exclude-standard"], text=True)
+    rules = IgnoreRules(workspace, ())
+    files = [file for file in (*workspace.iterdir(), workspace / "d/a") if file.is_file()]
+    ignored = {str(file.relative_to(workspace)) for file in files if rules.ignored_part(str(file))}
+    assert ignored == set(listed.split("\0")[:-1])
+
+
 def test_a_folder_that_its_repository_ignores_is_covered(turns, workspace, monkeypatch):
     sh("git init -q; echo '*' > .gitignore; mkdir scratch")
     monkeypatch.chdir(workspace / "scratch")
