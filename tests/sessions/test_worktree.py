@@ -128,7 +128,7 @@ async def test_the_chat_moves_there_with_its_mode_model_and_check(server, worksp
     options, worktree = chat.next_start.options, chat.next_start.worktree
     assert (options["cwd"], options["mode"], options["model"]) == (worktree.folder, "auto", MODEL)
     assert (worktree.name, worktree.close(), worktree.path.exists()) == ("fix", "", False)
-    assert options["check"] == "make test"
+    assert chat.next_start.handover.check == "make test"
 
 
 @pytest.mark.parametrize(
