@@ -69,3 +69,10 @@ async def test_a_side_question_is_answered_while_a_plan_waits_and_a_cancel_appro
         assert await editor.say("/btw and now?") == "end_turn"
     assert editor.text().split() == ["Because.", "Still", "planning."]
     assert [update.current_mode_id for update in editor.of("current_mode_update")] == ["plan"]
+
+
+async def test_a_side_question_is_answered_under_a_check(server):
+    server.play(says("Because."))
+    async with editor_in_process(check="false") as editor:
+        assert await editor.say("/btw why?") == "end_turn"
+    assert editor.text().strip() == "Because."

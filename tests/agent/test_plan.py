@@ -11,6 +11,7 @@ from support.server import Reply
 from support.waiting import until
 
 from toh_cli import Hooks, PlanResponse, TohError
+from toh_cli.agent.agent import run_once
 from toh_cli.core.events import Decision
 from toh_cli.sessions.session import UsageRecord
 
@@ -208,3 +209,17 @@ async def test_a_side_question_as_a_prompt_and_its_failures(server):
         asking.cancel()
         await asyncio.wait([asking])
         assert (asking.cancelled(), agent.session.context) == (True, context)
+
+
+@pytest.mark.parametrize("options", [{"check": "false"}, {"schema": {"type": "object"}}])
+async def test_a_side_question_cannot_pass_for_a_checked_turn(server, options):
+    server.play(says("Because."))
+    async with new_agent(**options) as agent:
+        assert ((await agent.run("/btw why?")).error.reason, server.posts) == ("USAGE", [])
+        assert await agent.btw("why?") == "Because."
+
+
+def test_a_single_turn_that_only_plans_has_not_passed_its_check(server):
+    server.play(says("A plan."))
+    result = run_once(lambda: new_agent(check="true", review_plan=reviewer()), "/plan add a file")
+    assert (result.text, result.error.reason) == ("A plan.", "CHECK_FAILED")

@@ -20,7 +20,7 @@ from toh_cli.agent.runner import Queued, Work
 from toh_cli.config.inventory import Item
 from toh_cli.config.settings import Settings
 from toh_cli.core.commands import CommandInfo
-from toh_cli.core.errors import TohError, ToolError
+from toh_cli.core.errors import TohError, ToolError, unapproved_plan_error
 from toh_cli.core.events import Emit, Event, Notice, TurnResult, discard
 from toh_cli.core.messages import Note, Text, ToolCall, as_text
 from toh_cli.core.options import Thinking, check_options
@@ -367,8 +367,15 @@ def run_once(new_agent: Callable[[], Agent], prompt: str, attach: Sequence[str |
 
     async def run_and_close() -> TurnResult:
         async with agent:
-            return await agent.run(prompt, attach=attach)
+            return await run_only_turn(agent, prompt, attach)
 
     # With a factory, the runner leaves the thread's current event loop as it was.
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         return runner.run(run_and_close())
+
+
+async def run_only_turn(agent: Agent, prompt: Prompt, attach: Sequence[str | Path] = ()) -> TurnResult:
+    """Planning puts the check off until a later turn. Here there is none, so that is a failure."""
+    result = await agent.run(prompt, attach=attach)
+    is_put_off = result.ok and agent.options.get("check") and not result.check
+    return replace(result, exception=unapproved_plan_error()) if is_put_off else result

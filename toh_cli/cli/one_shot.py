@@ -12,12 +12,10 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
-from msgspec.structs import replace
-
-from toh_cli.agent.agent import Agent
+from toh_cli.agent.agent import Agent, run_only_turn
 from toh_cli.cli.output import abandon, print_json, report_error, say
 from toh_cli.core import events
-from toh_cli.core.errors import CONTINUE, REASONS, Hint, TohError, unapproved_plan_error
+from toh_cli.core.errors import CONTINUE, REASONS, Hint, TohError
 from toh_cli.core.events import ApprovalRequest, ApprovalResponse, Event, TurnResult
 from toh_cli.core.messages import CHECK_CALL, ToolResult, UserPart
 from toh_cli.core.options import Options
@@ -132,9 +130,7 @@ class _OneShot:
                     self._show(events.Notice(SHARED_FOLDER))
                 agent.subscribe(self._show)
                 signals.install(agent.cancel)
-                result = await agent.run(parts)
-            if result.ok and agent.mode == "plan" and options.get("check"):  # No later turn will run it.
-                result = replace(result, exception=unapproved_plan_error())
+                result = await run_only_turn(agent, parts)
             if (error := result.exception) and error.hint.command == CONTINUE and not session.is_stored:
                 error.hint = Hint(f"{error.hint.advice} Run it again.".strip())
             self._printer.show(result)
