@@ -156,8 +156,9 @@ async def plan(vendor, client):
 def cli(monkeypatch, capfd):
     """Runs toh in this process, with no terminal. It must exit with `status`, and never show the key."""
     monkeypatch.setattr(one_shot, "_TERMINAL", "/dev/no-terminal")
-    # A turn would clear the timer of pytest-timeout.
-    monkeypatch.setattr(one_shot, "signal", SimpleNamespace(**vars(signal) | {"setitimer": lambda *_: None}))
+    # A turn would clear the timer of pytest-timeout, and keep Ctrl+C from pytest.
+    unset = dict.fromkeys(("setitimer", "signal"), lambda *_: None)
+    monkeypatch.setattr(one_shot, "signal", SimpleNamespace(**vars(signal) | unset))
 
     def run(*arguments, input="", status=0):
         monkeypatch.setattr(sys, "argv", ["toh", *map(str, arguments)])

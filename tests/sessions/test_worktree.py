@@ -1,10 +1,13 @@
+import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
 from support.agent import MODEL, turn
 from support.chat import call, calls, results, says
 from support.chat_view import plain_chat, say
+from support.program import DEEPSEEK, start
 from support.tools import git, make_files
 from support.trust import trust_all
 
@@ -36,6 +39,15 @@ def test_a_turn_works_there_and_the_same_name_goes_back_to_it(cli, server, works
     again = cli("--worktree", "feat/one", "-c", "--json", "--no-stdin", "again").json
     assert (again["session_id"], again["worktree"]["path"]) == (first.json["session_id"], str(path))
     assert "work" in results(server.posts[-1])[-1]
+
+
+def test_an_interrupt_during_its_removal_leaves_the_result_standing(server, workspace):
+    server.play(says("Done."))
+    with start(*DEEPSEEK, "--worktree", "idle", "--json", "go") as process:
+        assert json.loads(process.stdout.readline())["ok"]
+        while process.poll() is None and branches(workspace):
+            process.send_signal(signal.SIGINT)
+        assert (process.stdout.read(), branches(workspace)) == (b"", [])
 
 
 async def test_its_sessions_are_the_projects_but_do_not_take_over_continue(server, workspace):

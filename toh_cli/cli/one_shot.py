@@ -167,7 +167,8 @@ class _OneShot:
 class _Signals:
     """Ends the turn in good order on a signal, so that its commands end too and its log is whole.
 
-    A write to a pipe that nobody reads blocks the event loop, so these handlers are not the loop's.
+    These handlers are not the loop's: a write to a pipe that nobody reads blocks that, and they must
+    outlast it, or a late signal would follow the result with a second one.
     """
 
     def __init__(self) -> None:
@@ -184,9 +185,9 @@ class _Signals:
 
         for number in _STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # As nohup sets it.
-                # This wakes the loop if another thread gets the signal.
-                loop.add_signal_handler(number, cancel)
                 signal.signal(number, stop)
+        # Once the loop handles any signal, they all wake it, whichever thread gets them.
+        loop.add_signal_handler(signal.SIGURG, lambda: None)
 
     def _drop_stalled_output(self, *_: object) -> None:
         for stream in (sys.stdout, sys.stderr):
