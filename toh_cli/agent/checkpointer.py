@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -40,6 +41,7 @@ class _TurnState:
         self.timer: asyncio.TimerHandle | None = None
         self.recorder: TurnRecorder | None = None
         self.roots: tuple[Path, ...] = ()  # Those that the recorder follows.
+        self.covers_repository = False  # Whether they include all of the one around the workspace.
         self.open_calls: set[tuple[str, Hashable]] = set()  # By turn, since a subagent's ids are its own.
         self.has_begun = False
         self.has_failed = False
@@ -176,6 +178,7 @@ class Checkpointer(Hooks):
         if state.has_failed:
             return
         await self.end_call(turn, key)  # A call can announce one change after another.
+        state.covers_repository = state.covers_repository or _reaches_repository(turn, command, paths)
         recorder, jobs = self._recorder_of(state), _jobs(turn)
         label = one_line(turn.redactor.redact(label), _MAX_LABEL_LENGTH)
         command = turn.redactor.redact(command)  # Other tohs read it from a file.
@@ -203,7 +206,8 @@ class Checkpointer(Hooks):
             raise TohError("STORAGE", message, "Start toh again where it is now.")
 
     def _recorder_of(self, state: _TurnState) -> TurnRecorder:
-        turn, roots = state.turn, tuple(state.turn.permissions.policy.roots)
+        turn, policy = state.turn, state.turn.permissions.policy
+        roots = tuple(policy.tops if state.covers_repository else policy.roots)
         if not state.recorder:
             from toh_cli.sessions.checkpoints import Header
             from toh_cli.sessions.checkpoints.recorder import Recorder, TurnRecorder
@@ -265,6 +269,14 @@ def _finish(recorder: TurnRecorder, edits: dict[str, FileChange]) -> tuple[tuple
     uncovered = {os.fsdecode(each.path) for each in checkpoint.uncovered()} & edits.keys()
     changes = (edits[each.path] if each.path in uncovered else each for each in describe([checkpoint]))
     return tuple(changes), uncovered_notice(checkpoint)
+
+
+def _reaches_repository(turn: TurnContext, command: str, paths: Sequence[Path]) -> bool:
+    """Whether a call may change the repository outside the workspace, as `git reset --hard` does."""
+    if (top := turn.permissions.policy.repository) == turn.cwd:
+        return False
+    is_named = any(path.is_relative_to(top) and not path.is_relative_to(turn.cwd) for path in paths)
+    return is_named or bool(re.search(rf"\bgit\b|\.\.(?![\w.])|{re.escape(str(top))}", command))
 
 
 def _jobs(turn: TurnContext) -> list[str]:

@@ -89,6 +89,18 @@ def test_owners_come_back(turns):
     assert {(os.stat(path).st_uid, os.stat(path).st_gid) for path in ("d", "d/f", "g")} == {(12, 34)}
 
 
+def test_a_file_keeps_its_extended_attributes(turns):
+    sh("echo 1 > a; touch -t 200101010000 a")
+    try:
+        os.setxattr("a", "user.tag", b"red")
+    except (AttributeError, OSError):
+        pytest.skip("needs extended attributes")
+    turns.run("echo 2 > a; touch -t 200101010000 a")
+    turns.undo()
+    assert os.getxattr("a", "user.tag") == b"red"
+    assert os.path.getmtime("a") > 10**9  # A build must see that it has changed.
+
+
 def test_the_workspaces_own_mode_comes_back(turns):
     sh("chmod 755 .; touch f")
     turns.run("chmod -R a-w .")
@@ -175,6 +187,15 @@ def test_the_bytes_on_disk_come_back_where_gits_blob_is_other(turns, from_git, s
     turns.run("rm f")
     turns.undo()
     assert contents(".")["f"] == before
+
+
+def test_a_file_that_a_call_names_does_not_come_from_git(turns, from_git):
+    sh("git init -q; git config filter.x.clean 'tr a b'; echo 'f filter=x' > .git/info/attributes")
+    sh(f"echo a > f; {ADD}; rm .git/info/attributes")
+    with turns.turn():
+        turns.bash("echo c > f", file="f")
+    turns.undo()
+    assert Path("f").read_text() == "a\n"
 
 
 @pytest.mark.parametrize("init", ["", "--object-format=sha256", "; git config index.version 4"])
@@ -384,14 +405,14 @@ def head():
     return subprocess.check_output(["git", "rev-parse", "HEAD"], text=True)[:7]
 
 
-def test_a_commit_is_named_along_with_changes_to_files_and_is_no_loss(turns):
+def test_a_commit_is_named_and_is_no_loss(turns):
     sh(f"git init -q; touch first; {ADD}")
     first = head()
     turns.run("touch a; git add a")
     turns.run(COMMIT)
     second = head()
     turns.run(f"touch b; {ADD}")
-    assert turns.notices == [f"Undo does not cover .git (new commits after {second})."]
+    assert turns.notices == [f"Undo does not cover .git (new commits after {id})." for id in (first, second)]
     assert turns.undo() == (undo.Effect("b", "delete"),)
     plan = undo.plan_undo(Path.cwd())
     assert (plan.effects, plan.uncovered) == ([], (undo.Conflict(".git", f"new commits after {first}"),))
@@ -416,6 +437,22 @@ def test_a_move_of_head_is_named_unless_it_ends_where_it_began(turns, commands, 
     turns.run(*commands)
     assert turns.notices == ([f"Undo does not cover .git ({reason})."] if reason else [])
     assert len(history.list_checkpoints(Path.cwd())) == bool(reason)
+
+
+@pytest.mark.parametrize(
+    ("commands", "reason"),
+    [
+        (["git branch -D old; git tag -d v1"], "old was at {head}, v1 was at {head}"),
+        (["git stash drop"], "a stash was at {stash}"),
+        (["git tag v2", "git tag -d v2"], ""),
+    ],
+)
+def test_a_deleted_reference_is_named_unless_the_turn_made_it(turns, commands, reason):
+    sh(f"git init -q; git config user.name t; git config user.email t@example.com; touch a; {ADD}")
+    sh("git branch old; git tag v1; git pack-refs --all; echo 1 > a; git stash -q")
+    reason = reason.format(head=head(), stash=Path(".git/refs/stash").read_text()[:7])
+    turns.run(*commands)
+    assert turns.notices == ([f"Undo does not cover .git ({reason})."] if reason else [])
 
 
 def test_a_repository_that_was_made_again_is_a_loss_even_with_its_old_inode(turns):

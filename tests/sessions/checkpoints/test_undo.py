@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support.agent import turn
 from support.chat import call, calls, says
-from support.checkpoints import contents, sh, stored_content
+from support.checkpoints import COMMIT, contents, sh, stored_content
 from support.pictures import encoded, noise
 from support.program import DEEPSEEK, needs, start, toh, toh_json
 from support.waiting import wait_for
@@ -321,6 +321,23 @@ async def test_an_added_folder_is_covered_and_the_temp_folder_is_left_out(server
     assert list(contents("../lib")) == ["a"]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        call("bash", command="git reset -q --hard"),
+        call("bash", command="cd ..; sed -i s/mine/x/ ?"),
+        call("edit", path="../a", old_text="mine", new_text="x"),
+    ],
+)
+async def test_from_a_subfolder_the_rest_of_the_repository_is_covered(server, workspace, change):
+    sh(f"git init -q; mkdir app; touch a app/b; git add .; {COMMIT}; echo mine > a")
+    server.play(calls(call("bash", command="echo 1 > b")), calls(change), says("done"))
+    events = await turn(mode="full", cwd=workspace / "app")
+    assert (str(workspace / "a") in events.end.files_changed, events.of(Notice)) == (True, [])
+    undo.apply(undo.plan_undo(workspace / "app"))
+    assert (Path("a").read_text(), Path("app/b").read_text()) == ("mine\n", "")
+
+
 async def test_the_file_behind_a_secret_link_is_not_copied_to_disk(server, home):
     sh("mkdir app; echo K=PLUM > values; ln -s ../values app/.env")
     server.play(
@@ -405,6 +422,17 @@ def test_a_kill_loses_no_secret_file_that_the_command_changed_and_stores_no_othe
     assert stored_content(home) == {b"K=PLUM\0\xff\n", b"PEAR\n", b"new\n"}
     undo.apply(undo.plan_undo(workspace), "overwrite")
     assert contents(".") == before | {"later.pem": (before["later.pem"][0], b"mine\n")}
+
+
+def test_a_kill_loses_no_file_whose_pack_the_command_deleted(server, workspace):
+    # A file this large makes it worth leaving the tracked files to git.
+    sh(f"git init -q; truncate -s 9M big; echo 1 > a; sleep 0.02; git add .; {COMMIT}; git gc -q")
+    server.play(calls(call("bash", command="rm -rf .git a; touch ../running; sleep 20")))
+    with start(*FULL, "work") as process:
+        wait_for(Path("../running").exists)
+        process.kill()
+    undo.apply(undo.plan_undo(workspace), "overwrite")
+    assert Path("a").read_text() == "1\n"
 
 
 def test_after_a_kill_no_change_of_the_last_call_is_assumed_to_be_the_models(cli, server, workspace):

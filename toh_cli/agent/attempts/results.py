@@ -39,6 +39,7 @@ from toh_cli.sessions.checkpoints import (
 from toh_cli.sessions.checkpoints.revert import Reversion
 
 _RACED = "it was saved before the attempt's command changed it"
+_VERSION = ".v2"  # Of the journal's format. It ends the folder's name, so a later toh's is never touched.
 
 
 class AttemptWork:
@@ -107,7 +108,7 @@ class AttemptsFolder:
     @classmethod
     def create(cls) -> "AttemptsFolder":
         """It gets its name once it is locked, or another toh could take it for a killed one's."""
-        name = os.urandom(6).hex()
+        name = os.urandom(6).hex() + _VERSION
         (hidden := Path(os.path.realpath(attempts_dir()), f".{name}")).mkdir(0o700, parents=True)
         folder = cls(hidden)
         folder.path = hidden.rename(hidden.with_name(name))
@@ -170,7 +171,7 @@ class AttemptsFolder:
 def remove_abandoned() -> Iterator[str]:
     """What killed tohs have left. Yields what the user should know."""
     # An attempt's process would take changes back in its copy.
-    for path in () if checkpoints.private_stores else attempts_dir().glob("[!.]*"):
+    for path in () if checkpoints.private_stores else attempts_dir().glob(f"[!.]*{_VERSION}"):
         with suppress(OSError, TohError):  # It is in use, or another toh was faster.
             folder = AttemptsFolder(path)
             with suppress(FileNotFoundError), folder.log.open("rb") as log:

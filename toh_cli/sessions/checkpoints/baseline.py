@@ -148,7 +148,7 @@ class Baseline:
     def complete(self) -> None:
         """Make the copies that are still missing, and put in place what a later toh needs after a kill."""
         self._copy_and_watch(inf)
-        self.scratch.guard(self._secrets.copy())
+        self.scratch.guard(self._secrets.copy(), self._blobs.packs)
         self._is_complete = True
 
     def sync(self, named: Collection[str] = ()) -> tuple[list[Difference], set[str]]:
@@ -177,7 +177,8 @@ class Baseline:
                     differences.append(Difference(path, None, Entry(0, 0, 0, 0, 0, 0, reason=UNREADABLE)))
                 continue
             if _is_unchanged(before, after):
-                if before and after and before.reason and path in named:  # It gets its copy now.
+                # It gets its copy now. A blob can have passed through a filter of which no trace is left.
+                if before and after and (before.reason or before.blob) and path in named:
                     self._put(path, found.setdefault(path, after))
                 continue
             self._put(path, after)

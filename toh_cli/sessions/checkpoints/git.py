@@ -17,14 +17,13 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
-from toh_cli.core.git import git_environment, git_folders
+from toh_cli.core.git import git_environment, git_folders, query_git
 from toh_cli.core.paths import stamp_of
 from toh_cli.core.storage import read_small_text
 from toh_cli.core.text import one_line
 from toh_cli.sessions.checkpoints.scratch import Entry
 
 MAX_FILE_BYTES = 10 << 20
-NEW_COMMITS = "new commits"
 _MAX_REFLOG_BYTES = 1 << 20
 _ASSUME_UNCHANGED, _EXTENDED, _STAGE = 0x8000, 0x4000, 0x3000
 _NOT_VOUCHED_FOR = _ASSUME_UNCHANGED | _EXTENDED | _STAGE
@@ -68,10 +67,23 @@ def describe_moves(reflog: bytes) -> str:
     if first == last and not branch:
         return ""
     if not int(first, 16):  # There was no commit yet.
-        return NEW_COMMITS
+        return "new commits"
     if {action for old, new, action in moves if old != new} == {"commit"} and not branch:
-        return f"{NEW_COMMITS} after {first[:7]}"
+        return f"new commits after {first[:7]}"
     return f"HEAD was {one_line(branch, 60)} at {first[:7]}" if branch else f"HEAD was at {first[:7]}"
+
+
+def may_delete_references(command: str) -> bool:
+    return bool(re.search(r"(?s)\bgit\b.*\b(branch|tag|stash|update-ref)\b", command))
+
+
+def references(root: Path) -> dict[str, str]:
+    """The branches, tags and stashes, each with the words that say what it was."""
+    form = "--format=%(refname) %(refname:lstrip=2) was at %(objectname:short=7)"
+    named = query_git(root, root, "for-each-ref", form, "refs/heads", "refs/tags")
+    stashes = query_git(root, root, "rev-list", "--walk-reflogs", "refs/stash", "--").decode().split()
+    found = dict(line.split(" ", 1) for line in named.decode(errors="replace").split("\n")[:-1])
+    return found | {id: f"a stash was at {id[:7]}" for id in stashes}
 
 
 def _start_git(
@@ -101,15 +113,15 @@ class Blobs:
     def __init__(self, folder: Path, root: Path) -> None:
         self._folder = folder
         self._root = root
-        self._descriptors: list[int] = []
+        self.packs: dict[str, int] = {}  # Their descriptors, by the link through which git reads each.
         # macOS allows a process only 256, and one process can run several agents.
         self._max_descriptors = min(_MAX_DESCRIPTORS, os.sysconf("SC_OPEN_MAX") // 8)
         self._reader: subprocess.Popen[bytes] | None = None
 
     @property
     def has_deleted_packs(self) -> bool:
-        """If so, a kill would take their blobs with it."""
-        return any(os.fstat(each).st_nlink == 0 for each in self._descriptors)
+        """If so, they still take room on the disk."""
+        return any(os.fstat(each).st_nlink == 0 for each in self.packs.values())
 
     def borrow(self, objects: Path, is_sha256: bool) -> None:
         config = _SHA256_CONFIG if is_sha256 else ""
@@ -153,21 +165,21 @@ class Blobs:
 
     def close(self) -> None:
         self._stop_reader()
-        while self._descriptors:
-            os.close(self._descriptors.pop())
+        while self.packs:
+            os.close(self.packs.popitem()[1])
 
     def _hold(self, objects: Path, file: str) -> None:
-        if len(self._descriptors) >= self._max_descriptors:
+        if len(self.packs) >= self._max_descriptors:
             self.link(objects, file)
-        elif not os.path.lexists(link := self._folder / "objects" / file):  # Worktrees share theirs.
+        elif (link := f"{self._folder}/objects/{file}") not in self.packs:  # Worktrees share theirs.
             with suppress(FileNotFoundError):
-                self._descriptors.append(os.open(objects / file, os.O_RDONLY | os.O_NONBLOCK))
-                link.symlink_to(f"/dev/fd/{self._descriptors[-1]}")
+                self.packs[link] = os.open(objects / file, os.O_RDONLY | os.O_NONBLOCK)
+                os.symlink(f"/dev/fd/{self.packs[link]}", link)
 
     def _start_reader(self) -> subprocess.Popen[bytes]:
-        for descriptor in self._descriptors:  # On macOS, /dev/fd shares the offset with an earlier reader.
+        for descriptor in self.packs.values():  # On macOS, /dev/fd shares the offset with an earlier reader.
             os.lseek(descriptor, 0, os.SEEK_SET)
-        options = {"stdout": subprocess.PIPE, "pass_fds": self._descriptors}
+        options = {"stdout": subprocess.PIPE, "pass_fds": [*self.packs.values()]}
         return _start_git(self._folder, self._folder, self._root, "cat-file", "--batch", **options)
 
     def _stop_reader(self) -> None:

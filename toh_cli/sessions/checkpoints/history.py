@@ -30,7 +30,6 @@ from toh_cli.sessions.checkpoints import (
     store_of,
     stores_folder,
 )
-from toh_cli.sessions.checkpoints.git import NEW_COMMITS
 from toh_cli.sessions.checkpoints.provenance import MOVED_IN
 from toh_cli.sessions.checkpoints.recorder import recover
 
@@ -186,13 +185,10 @@ def describe(turns: Sequence[Checkpoint], limit: int = _MAX_SUMMARY_LENGTH) -> t
 
 
 def uncovered_notice(turn: Checkpoint) -> str:
-    """Empty if undo would take back all of the turn, or if all that it did was to commit."""
-    steps, uncovered = turn.steps(), turn.uncovered()
-    if not steps and all(each.reason.startswith(NEW_COMMITS) for each in uncovered):
-        return ""
-    reasons = {path: first.keep for path, [first, *_] in steps.items() if first.keep}
+    """Empty if undo would take back all of the turn."""
+    reasons = {path: first.keep for path, [first, *_] in turn.steps().items() if first.keep}
     reasons |= dict.fromkeys(turn.losses(), MOVED_IN)  # Unless there is another reason.
-    reasons |= {each.path: each.reason for each in uncovered}
+    reasons |= {each.path: each.reason for each in turn.uncovered()}
     names: dict[str, list[str]] = {}
     for path, reason in sorted(reasons.items()):
         if reasons.keys().isdisjoint(folders_above(path)):

@@ -1,7 +1,8 @@
-"""A program that outlives a toh that is killed during a call, to save the secret files that the call changed.
+"""A program that outlives a toh that is killed during a call, to save what only that toh held.
 
-toh sends their content to stdin. The arguments are toh's activity file and the seconds to wait for its
-commands to end. Only the standard library can be imported.
+That is the content of secret files that the call changed, and git's packs that it deleted. toh sends both to
+stdin. The arguments are toh's activity file and the seconds to wait for its commands to end. Only the
+standard library can be imported.
 """
 
 import marshal
@@ -10,15 +11,17 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 
 
 def main(activity: str, grace: str) -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # A logout sends these to every process.
         signal.signal(number, signal.SIG_IGN)
     copies: dict[bytes, bytes] = {}
+    packs: dict[str, int] = {}
     with suppress(EOFError):
         while True:
-            copies = marshal.load(sys.stdin.buffer)
+            copies, packs = marshal.load(sys.stdin.buffer)
     with open(activity, "rb") as file:
         if not any(file.read(4)):  # No call was running.
             return
@@ -27,6 +30,12 @@ def main(activity: str, grace: str) -> None:
     marshal.dump(saved, sys.stdout.buffer)
     sys.stdout.buffer.flush()
     os.fsync(sys.stdout.fileno())
+    for link, descriptor in packs.items():
+        os.unlink(link)  # In another process it would lead to another file.
+        if not os.fstat(descriptor).st_nlink:
+            os.lseek(descriptor, 0, os.SEEK_SET)
+            with open(link, "wb") as copy:
+                copy.writelines(iter(partial(os.read, descriptor, 1 << 20), b""))
 
 
 def _holds(path: bytes, content: bytes) -> bool:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from toh_cli.core.diffs import is_binary
 from toh_cli.core.file_tree import FileTree
 from toh_cli.core.paths import identity_of
+from toh_cli.core.text import listed
 from toh_cli.sessions.checkpoints import (
     Call,
     Change,
@@ -35,7 +36,7 @@ from toh_cli.sessions.checkpoints import (
 )
 from toh_cli.sessions.checkpoints import baseline as reasons
 from toh_cli.sessions.checkpoints.baseline import Baseline, Difference
-from toh_cli.sessions.checkpoints.git import Reflog, describe_moves
+from toh_cli.sessions.checkpoints.git import Reflog, describe_moves, may_delete_references, references
 from toh_cli.sessions.checkpoints.provenance import JobWrites, status_of
 from toh_cli.sessions.checkpoints.scratch import Activity, Entry, RunningCall, Scratch, busy_tohs, claim
 
@@ -116,6 +117,7 @@ class _OpenCall(Struct, eq=False):
     named: set[str] = set()  # Paths to cover even where nothing is watched.
     outside: dict[str, os.stat_result | None] = {}  # What it names outside the workspace, as it was before.
     reflog_size: int = 0
+    references: dict[str, str] | None = None  # As they were, if it may delete some.
 
     def may_change(self, difference: Difference) -> bool:
         files, is_new_parent = self.running.files, difference.path in self.named and not difference.before
@@ -135,6 +137,8 @@ class TurnRecorder:
         self._header = header
         self._name = name or new_name()
         self._head_moves = b""  # What its commands have added to the reflog.
+        self._deleted: dict[str, str] = {}  # The references that they have deleted, other than their own.
+        self._own_references: set[str] = set()
 
     def prepare(self) -> Baseline:
         """The slow part of a first call, which can be done while the model thinks."""
@@ -147,6 +151,7 @@ class TurnRecorder:
         """What changes until `end` is this call's. With `files`, only those are."""
         baseline = self.prepare()
         call = _OpenCall(RunningCall(label, command, frozenset(map(bytes, files))))
+        call.references = references(self._root) if may_delete_references(command) else None
         for file in files:
             if baseline.covers(str(file)):
                 call.named.update(filter(baseline.covers, map(str, (file, *file.parents))))
@@ -168,12 +173,16 @@ class TurnRecorder:
         if (baseline := self.recorder.baseline) and (call := self.calls.get(key)):
             if not (has_failed and len(call.running.files) == 1) and not self.recorder.is_renamed():
                 self._settle(baseline, ending=call, jobs=jobs)
+            if (before := call.references) is not None:
+                now = references(self._root)
+                self._deleted |= {name: before[name] for name in before.keys() - now - self._own_references}
+                self._own_references |= now.keys() - before
             baseline.complete()
             self._close(baseline, key)
 
     def begin_at_once(self, key: Hashable, label: str, command: str, jobs: Sequence[str]) -> bool:
         """`begin` for a command, if it is known that there is nothing to look at. This does not block."""
-        if provenance.may_name_paths(command) or not (baseline := self._quiet_baseline()):
+        if _needs_a_look(command) or not (baseline := self._quiet_baseline()):
             return False
         self.recorder.jobs.after_pause(jobs, ())
         self._open(baseline, key, _OpenCall(RunningCall(label, command)))
@@ -195,8 +204,9 @@ class TurnRecorder:
         try:
             for key in reversed(list(self.calls)):
                 self.end(key)
-            if moves := describe_moves(self._head_moves):  # Only now, since a later call may move it back.
-                history = Uncovered(b".git", moves, "changed", is_file=False)
+            moves = describe_moves(self._head_moves)  # Only now, since a later call may move it back.
+            if reason := listed([*filter(None, (moves, *sorted(self._deleted.values())))]):
+                history = Uncovered(b".git", reason, "changed", is_file=False)
                 self.open_writer().add(Call("", time.time_ns(), uncovered=[history]))
         finally:
             if self.recorder.baseline:
@@ -233,9 +243,9 @@ class TurnRecorder:
         return self.writer
 
     def _quiet_baseline(self) -> Baseline | None:
-        """None unless it is current, and no open call can name a path that no watch reports on."""
+        """None unless it is current, and no open call can change what no watch reports on."""
         running = (call.running for call in self.calls.values())
-        if any(call.files or provenance.may_name_paths(call.command) for call in running):
+        if any(call.files or _needs_a_look(call.command) for call in running):
             return None
         baseline = self.recorder.baseline
         if not (baseline and baseline.is_usable_for(self.trees) and baseline.is_current()):
@@ -449,6 +459,10 @@ class _CallReport:
     def _name(self, path: str) -> bytes:
         """The workspace itself is ".", and an added folder has its plain path."""
         return os.fsencode(path.removeprefix(os.path.join(self._root, "")).removesuffix("/."))
+
+
+def _needs_a_look(command: str) -> bool:
+    return provenance.may_name_paths(command) or may_delete_references(command)
 
 
 def _version(entry: Entry | None, content: bytes | None) -> Version | None:

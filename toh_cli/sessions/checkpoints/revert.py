@@ -287,6 +287,10 @@ class Reversion:
             else:
                 with open(os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as opened:
                     opened.write(content)
+                if seen and stat.S_ISREG(seen.st_mode):  # For its ACL and other extended attributes.
+                    with suppress(OSError):
+                        shutil.copystat(os.fsdecode(location), os.fsdecode(temp))
+                    os.utime(temp)
             _set_attributes(temp, version)
             self._require_unchanged(change.path)
             os.replace(temp, location)

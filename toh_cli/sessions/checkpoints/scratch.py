@@ -12,7 +12,7 @@ import stat
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -134,14 +134,14 @@ class Scratch:
     def has_lost_keeper(self) -> bool:
         return self._keeper is not None and self._keeper.poll() is not None
 
-    def guard(self, secrets: dict[bytes, bytes]) -> None:
-        """Give the secret files' content to the keeper, so that a kill does not take the only copy."""
+    def guard(self, secrets: dict[bytes, bytes], packs: dict[str, int]) -> None:
+        """Give secret files' content and git's open packs to the keeper, so that a kill loses neither."""
         if self.has_lost_keeper:
             self._stop_keeper()
-        if secrets != self._guarded:
-            self._keeper = self._keeper or self._start_keeper()
+        if secrets != self._guarded or (packs and not self._keeper):
+            self._keeper = self._keeper or self._start_keeper(packs.values())
             assert self._keeper.stdin
-            append(self._keeper.stdin.fileno(), marshal.dumps(secrets))
+            append(self._keeper.stdin.fileno(), marshal.dumps((secrets, packs)))
             self._guarded = secrets
 
     def left_by_keeper(self) -> dict[bytes, bytes | None]:
@@ -161,7 +161,7 @@ class Scratch:
         self.announce(None)
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _start_keeper(self) -> subprocess.Popen[bytes]:
+    def _start_keeper(self, descriptors: Iterable[int]) -> subprocess.Popen[bytes]:
         program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
         with open(open_for_append(self.folder / "secrets"), "wb") as output:
             acquire_lock(output.fileno(), 0)  # The keeper inherits it, and so holds it until it is done.
@@ -170,6 +170,7 @@ class Scratch:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.DEVNULL,
+                pass_fds=[*descriptors],
                 cwd="/",
                 env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
                 start_new_session=True,
