@@ -65,7 +65,7 @@ async def test_the_winner_is_merged_as_one_turn(server, workspace, home, monkeyp
     in_attempts(monkeypatch, setup)
     (workspace / ".gitignore").write_text("*.o\n")
     saves = iter([lambda: (workspace / "answer").write_text("0\n\n\nmine\n")])
-    play(server, f"{FIX}; cat .env; touch .venv/junk a.o", then=lambda: next(saves, dict)())
+    play(server, f"{FIX}; cat .env; touch .venv/junk; echo 1 > a.o", then=lambda: next(saves, dict)())
     async with new_agent(attempts=1, **AUTO) as agent:
         end = await agent.run("go")
         assert (end.ok, end.text, end.check.runs, end.files_changed) == (True, "done", 1, ["a.o", "answer"])
@@ -79,7 +79,7 @@ async def test_the_winner_is_merged_as_one_turn(server, workspace, home, monkeyp
     if "namespace" not in setup:
         assert_extends(server.posts[1], server.posts[2])
     undo.apply(undo.plan_undo(workspace))
-    assert (workspace / "answer").read_text() == "0\n\n\nmine\n"
+    assert ((workspace / "answer").read_text(), (workspace / "a.o").exists()) == ("0\n\n\nmine\n", False)
 
 
 async def test_a_pass_that_does_not_hold_in_the_workspace_is_taken_back(server, workspace):

@@ -225,6 +225,7 @@ class Race:
         if conflicts := await self._builder.checkpointer.run_attributed(label, apply, self._turn):
             reasons = ", ".join(f"{path} ({why})" for path, why in conflicts.items())
             return f"It is in conflict with the workspace: {one_line(reasons, 300)}."
+        await asyncio.to_thread(self._folder.backdate_outputs)
         if left := ", ".join(sorted(map(shown, work.left_out))):
             attempt.events.append(Notice(f"The attempt's changes to {one_line(left, 300)} were not applied."))
         return ""

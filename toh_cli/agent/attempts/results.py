@@ -100,6 +100,7 @@ class AttemptsFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.made = time.time()
+        self._outputs: list[Path] = []  # The ignored files that were last applied.
         self._lock = os.open(path, os.O_RDONLY)
         if not acquire_lock(self._lock, 0):
             os.close(self._lock)
@@ -131,11 +132,17 @@ class AttemptsFolder:
             reversion.save(journal, prefix=bytes(work.root))
             if not (failures := reversion.write()):
                 journal.add(Finished())
-        for path, step in reversion.steps.items():
-            if step.is_ignored:  # A build must not take old output for newer than the user's saves.
-                with suppress(OSError):
-                    os.utime(os.path.join(bytes(work.root), path), (self.made,) * 2, follow_symlinks=False)
+        self._outputs = [work.root / os.fsdecode(s.path) for s in reversion.steps.values() if s.is_ignored]
         return {shown(path): why for path, why in failures.items()}
+
+    def backdate_outputs(self) -> None:
+        """So that a build does not take them for newer than the user's saves.
+
+        Only once undo has seen them, which takes a new file with an old date for one that was moved in.
+        """
+        for path in self._outputs:
+            with suppress(OSError):
+                os.utime(path, (self.made,) * 2, follow_symlinks=False)
 
     def keep(self) -> None:
         """What has been applied stays."""
