@@ -94,6 +94,7 @@ def test_only_the_listed_ignored_files_are_copied_and_they_are_no_work(workspace
         ({"new.txt": ""}, ["config status.showUntrackedFiles no"], "has changes"),
         ({"a.txt": "new"}, ["commit -am Work"], "has new commits"),
         ({"a.txt": "new"}, ["checkout --detach", "commit -am Work"], "no longer on the branch"),
+        ({"a.txt": "new"}, ["update-index --skip-worktree a.txt"], "does not have a.txt"),
         ({"local.cfg": "new"}, [], "does not have local.cfg"),
     ],
 )

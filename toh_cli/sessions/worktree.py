@@ -164,16 +164,17 @@ class Worktree:
         )
 
     def _file_outside_git(self) -> str | None:
-        """An ignored file, or one in a submodule, that is neither a cache nor in the main checkout too."""
-        ignored = split_paths(
-            run_git(self.path, "ls-files", "-z", "--others", "--ignored", "--exclude-standard")
-        )
-        for name in ignored:
+        """A file that `git status` passes over, and that is neither a cache nor in the main checkout too."""
+        ignored = run_git(self.path, "ls-files", "-z", "--others", "--ignored", "--exclude-standard")
+        index = run_git(self.path, "ls-files", "-z", "-v", "--stage")
+        entries = [each.split("\t", 1) for each in split_paths(index)]
+        # Those with another tag are marked assume-unchanged or skip-worktree.
+        marked = (name for tag, name in entries if tag[0] != "H" and os.path.lexists(self.path / name))
+        for name in (*split_paths(ignored), *marked):
             is_cache = not _CACHES.isdisjoint(name.split("/"))
             if not (is_cache or self._is_copy(name)):
                 return name
-        entries = split_paths(run_git(self.path, "ls-files", "-z", "--stage"))
-        submodules = (entry.partition("\t")[2] for entry in entries if entry.startswith("160000"))
+        submodules = (name for tag, name in entries if " 160000 " in tag)
         return next((name for name in submodules if any((self.path / name).glob("*"))), None)
 
     def _is_copy(self, name: str) -> bool:
