@@ -14,7 +14,7 @@ from support.chat import call, calls, results, says
 from support.program import needs
 from support.server import refusal
 from support.streams import responses
-from support.tools import make_files
+from support.tools import git, make_files
 from support.trust import asks
 
 from toh_cli.agent.agent import Agent
@@ -26,6 +26,7 @@ from toh_cli.core.project import Project
 from toh_cli.providers.auth import request_headers
 from toh_cli.providers.resolve import resolve_route
 from toh_cli.sessions import store
+from toh_cli.sessions.worktree import Worktree
 from toh_cli.tools.permissions.paths import PathPolicy
 from toh_cli.tools.permissions.rules import saved_rules
 from toh_cli.tools.sandbox.confinement import SecretAccess
@@ -206,6 +207,26 @@ async def test_a_session_keeps_what_was_withheld_and_what_was_read(unpack, serve
     assert "The known text" in kept
     assert withheld == "The call ran, but the provider's content filter refused its output."
     assert (workspace / "a.txt").read_text() == "replaced"
+
+
+def test_a_session_keeps_its_branches(unpack):
+    unpack("branches")
+    turns = store.read_session(store.find_session("e0f1287800c9")).tree()
+    assert [turn.prompt for turn in (turns.current, *turns.other_branches())] == ["Second", "Other"]
+
+
+@needs("git")
+def test_a_worktree_that_a_kill_left_half_made_is_made_again(home, workspace):
+    for command in ("init", "commit --allow-empty -m Start"):
+        git(workspace, *command.split())
+    folder = home / "worktrees" / f"{workspace.name}-{name_for(str(workspace))[:8]}"
+    shutil.copytree(SAMPLES / "worktrees", folder, copy_function=shutil.copyfile)
+    worktree = Worktree.open(workspace, "fix/login")
+    assert (worktree.path, [file.name for file in worktree.path.iterdir()]) == (
+        folder / "fix+login",
+        [".git"],
+    )
+    worktree.close()
 
 
 async def test_a_session_keeps_what_its_endpoint_refused(unpack, server):
