@@ -8,6 +8,8 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from support.agent import turn
+from support.chat import call, calls, says
 from support.checkpoints import COMMIT, Turns, contents, sh, stored_content
 from support.program import needs
 
@@ -60,6 +62,10 @@ ROUND_TRIPS = {
     "named in packages": (
         "mkdir -p node_modules/x; echo 1 > node_modules/x/f",
         "sed -i.x s/1/2/ node_modules/x/f; rm node_modules/x/*.x",
+    ),
+    "named among many ignored files": (
+        "echo d > .gitignore; mkdir d; touch d/{1..201}",
+        "echo 1 > d/1",
     ),
     "same size and second": ("echo 1 > a", "echo 2 > a"),
 }
@@ -310,7 +316,7 @@ def test_a_folder_that_its_repository_ignores_is_covered(turns, workspace, monke
         ("mkdir d; echo '*' > d/.gitignore; echo x > d/f; sleep 0.02", "rm d/.gitignore"),
         ("git init -q; echo f > .git/info/exclude; echo x > f", ": > .git/info/exclude"),
         ("git init -q; echo f > .gitignore; echo x > f", "git add -f f"),
-        ("truncate -s 11M big", "echo small > big"),
+        ("truncate -s 65M big", "echo small > big"),
         ("echo small > big", "truncate -s 11M big"),
     ],
 )
@@ -335,7 +341,7 @@ def test_a_file_that_was_not_saved_is_never_deleted(turns, workspace, setup, cha
         ["$move .; cat far > near; rm far"],
         ["mkdir d; $move d; echo more >> d/far"],
         ["mv data renamed"],
-        ["cat data/big > copy; truncate -s 9 copy; rm -r data"],
+        ["cat dat?/big > copy; truncate -s 9 copy; rm -r data"],
         ["cat node_modules/f > copy", "rm -r node_modules"],
     ],
 )
@@ -357,8 +363,18 @@ def test_the_only_copy_stays_unless_undo_is_forced(turns, workspace, monkeypatch
         assert not copies()
 
 
+async def test_a_large_file_that_a_command_names_comes_back(server, workspace):
+    sh("truncate -s 11M app.db")
+    server.play(
+        calls(call("bash", command="touch a")), calls(call("bash", command="rm app.db")), says("done")
+    )
+    await turn(mode="full")
+    undo.apply(undo.plan_undo(workspace))
+    assert os.path.getsize("app.db") == 11 << 20
+
+
 def test_an_archive_stays_though_a_later_turn_removed_its_source(turns):
-    sh("truncate -s 11M big")
+    sh("truncate -s 65M big")
     with turns.turn():
         turns.bash("head -c 9 big > archive")
         turns.bash("touch written", file="written")
@@ -481,9 +497,9 @@ def test_a_change_deep_among_packages_is_named_though_the_command_does_not_name_
 
 def test_a_rebuild_is_no_loss_and_caches_go_unmentioned(turns):
     sh("mkdir dist; touch dist/{1..250}; echo dist > .gitignore")
-    assert turns.run("rm dist/*; mkdir -p new/__pycache__; touch new/a new/__pycache__/a; mkfifo p") == [
-        "new/a"
-    ]
+    assert turns.run(
+        "find dist -type f -delete; mkdir -p new/__pycache__; touch new/a new/__pycache__/a; mkfifo p"
+    ) == ["new/a"]
     turns.undo()
     assert set(contents(".")) == {".gitignore", "dist", "p"}
 

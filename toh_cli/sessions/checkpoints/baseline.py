@@ -10,7 +10,7 @@ import stat
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from math import inf
 from pathlib import Path
@@ -228,9 +228,23 @@ class Baseline:
     def covers(self, path: str) -> bool:
         return path.startswith(tuple(self.trees))
 
-    def is_in_packages(self, path: str) -> bool:
-        folders = map(self._entries.get, map(str, Path(path).parents))
-        return any(folder and folder.reason == PACKAGES for folder in folders)
+    def needs_naming(self, path: str) -> bool:
+        """Whether the limits leave the path out, unless a call names it."""
+        if (entry := self._entries.get(path)) and (entry.reason == BULKY or entry.size > MAX_FILE_BYTES):
+            return True
+        while path := path.rpartition("/")[0]:
+            if (folder := self._entries.get(path)) and folder.reason == PACKAGES:
+                return True
+        return False
+
+    def worth_naming(self, paths: Iterable[str]) -> Iterator[str]:
+        """Of the paths in a command. It may only read them, so they share one limit."""
+        room = _MAX_NAMED_BYTES
+        for path in sorted(filter(self.needs_naming, paths)):
+            with suppress(OSError):
+                if stat.S_ISREG((status := os.lstat(path)).st_mode) and status.st_size <= room:
+                    room -= status.st_size
+                    yield path
 
     def close(self) -> None:
         self._blobs.close()

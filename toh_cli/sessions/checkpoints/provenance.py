@@ -115,6 +115,11 @@ def named_paths(command: str, root: Path) -> set[str]:
     }
 
 
+def words_as_paths(command: str, root: Path) -> set[str]:
+    """What a command may name at the top of the working folder, without a look at the disk."""
+    return {f"{root}/{word}" for word in re.findall(r"[\w.+-]+", command)[:_MAX_NAMED_PATHS]}
+
+
 def mentions(command: str, path: str) -> bool:
     return bool(re.search(rf"(?<![\w.-]){re.escape(os.path.basename(path))}(?![\w.-])", command))
 

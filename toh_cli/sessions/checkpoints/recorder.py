@@ -157,12 +157,11 @@ class TurnRecorder:
                 call.named.update(filter(baseline.covers, map(str, (file, *file.parents))))
             else:
                 call.outside[str(file)] = status_of(str(file))
-        for path in provenance.named_paths(command, self._root):
-            if not baseline.covers(f"{path}/"):
-                if not provenance.is_born_in(path, self.spans):
-                    call.outside[path] = status_of(path)
-            elif baseline.is_in_packages(path) and os.path.isfile(path):
-                call.named.add(path)
+        paths = provenance.named_paths(command, self._root)
+        for path in paths:
+            if not (baseline.covers(f"{path}/") or provenance.is_born_in(path, self.spans)):
+                call.outside[path] = status_of(path)
+        call.named.update(baseline.worth_naming(paths | provenance.words_as_paths(command, self._root)))
         baseline.complete()
         self.recorder.jobs.after_pause(jobs, self._settle(baseline, call.named))
         baseline.complete()
@@ -183,6 +182,8 @@ class TurnRecorder:
     def begin_at_once(self, key: Hashable, label: str, command: str, jobs: Sequence[str]) -> bool:
         """`begin` for a command, if it is known that there is nothing to look at. This does not block."""
         if _needs_a_look(command) or not (baseline := self._quiet_baseline()):
+            return False
+        if any(map(baseline.needs_naming, provenance.words_as_paths(command, self._root))):
             return False
         self.recorder.jobs.after_pause(jobs, ())
         self._open(baseline, key, _OpenCall(RunningCall(label, command)))
