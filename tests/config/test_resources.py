@@ -162,6 +162,12 @@ def test_a_projects_model_counts_only_while_it_is_trusted(home, workspace):
         ("Run awk -F',' '{print $0, $1}' $1", "a.csv", "Run awk -F',' '{print $0, $1}' a.csv"),
         ("Fix $issue on $branch in ${CLAUDE_SKILL_DIR}", "12", "Fix 12 on  in /skill"),
         ("Title: $TITLE", 'TITLE="a b"', "Title: a b"),
+        ("Title: $TITLE", "TITLE=a briefly", "Title: a\n\nbriefly"),
+        ("Fix $1.", "12 but keep the 12 tests", "Fix 12.\n\nbut keep the 12 tests"),
+        ("Fix $1 of $ARGUMENTS", "a b", "Fix a of a b"),
+        ("$ARGUMENTSの$1を$issueに", "a", "aのaをaに"),
+        ("Write $1_v2.md and $ARGUMENTS_test.go for $1k", "a", "Write a_v2.md and a_test.go for $1k"),
+        ("Run awk '$1 > 5' '$1'", "a.csv", "Run awk '$1 > 5' 'a.csv'"),
     ],
 )
 def test_a_commands_arguments_find_their_place(body, arguments, prompt):

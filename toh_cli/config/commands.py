@@ -12,9 +12,11 @@ from toh_cli.config.resources import CustomCommand, Resource, Resources, Skill, 
 from toh_cli.config.trust import Origin, Program, TrustItem, untrusted
 
 _SHELL = r"(?m)^[ \t]*```![ \t]*\n((?s:.*?))\n[ \t]*```[ \t]*$|(?<!\S)!`([^`\n]+)`"
-# A number with decimals is a price.
-_PLACEHOLDER = r"(?<!\\)(\\*)\$(\{CLAUDE_[A-Z_]+\}|ARGUMENTS\[\d+\]|\d+\b(?![.,]\d)|[A-Za-z_]\w*)"
-_AWK_PROGRAM = r"awk\b[^\n|`]{0,200}?('[^'\n]{0,200}\{[^']{0,2000}\}[^'\n]{0,200}')"
+# `$1.50` and `$5k` are prices. Names are ASCII, since Chinese and Japanese put no space after one.
+_PLACEHOLDER = (
+    r"(?a)(?<!\\)(\\*)\$(\{CLAUDE_[A-Z_]+\}|ARGUMENTS(?:\[\d+\])?|\d++(?![A-Za-z]|[.,]\d)|[A-Za-z_]\w*)"
+)
+_AWK_PROGRAM = r"awk\b[^\n|`]{0,200}?('[^'\n]{0,200}(?:\{[^']{0,2000}\}|\$\d+ ?[<>=!~])[^'\n]{0,200}')"
 _QUOTED = r"""(?s)\\.|"(?:\\.|[^"\\])*"|'[^']*'|(["'])"""  # The group is a quote that is still open.
 _INERT = r"[\w@%+=:,./ -]*"
 
@@ -44,16 +46,22 @@ def fill_in(body: str, arguments: str, names: Sequence[str], variables: Mapping[
     pieces = [(piece, list(_placeholders(piece.text))) for piece in split_body(body)]
     used = {match[2] for _, matches in pieces for match in matches if len(match[1]) != 1}
     first = 0 if used & {"0", "ARGUMENTS[0]"} else 1
+    positions = {
+        **{name: n for n, name in enumerate(names)},
+        **{f"ARGUMENTS[{n}]": n for n in range(len(words))},
+        **{str(first + n): n for n in range(len(words))},
+    }
     given = {
         "ARGUMENTS": arguments,
         **dict(word.split("=", 1) for word in words if re.match(r"[A-Z][A-Z\d_]*=", word)),  # As in codex.
-        **{name: words[n] if n < len(words) else "" for n, name in enumerate(names)},
-        **{f"ARGUMENTS[{n}]": word for n, word in enumerate(words)},
-        **{str(n): word for n, word in enumerate(words, first)},
+        **{name: words[n] if n < len(words) else "" for name, n in positions.items()},
     }
     values = given | {f"{{{name}}}": value for name, value in variables.items()}
     filled = [piece._replace(text=_filled(piece, matches, values)) for piece, matches in pieces]
-    return [*filled, Piece(f"\n\n{arguments}")] if used.isdisjoint(given) else filled
+    last = max((n for name, n in positions.items() if name in used), default=-1)
+    unplaced = (word for word in words[last + 1 :] if not any(word.startswith(f"{name}=") for name in used))
+    rest = arguments if used.isdisjoint(given) else " ".join(unplaced)
+    return [*filled, Piece(f"\n\n{rest}")] if rest and "ARGUMENTS" not in used else filled
 
 
 def _placeholders(text: str) -> Iterator[re.Match[str]]:
