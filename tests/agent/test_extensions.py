@@ -309,3 +309,10 @@ async def test_a_model_alias_is_the_providers_model_or_else_the_sessions(
         for prompt in ("/x", "go"):
             assert (await collect(agent, agent.run(prompt))).end.ok
     assert [post.json["model"] for post in server.posts] == [used, session, used, session]
+
+
+async def test_an_empty_instruction_file_hides_no_other(server, workspace):
+    make_files(Path.home(), {".claude/CLAUDE.md": "", ".codex/AGENTS.md": "=MINE="})
+    make_files(workspace, {"AGENTS.md": "\n", "CLAUDE.md": "=THEIRS="})
+    await turn()
+    assert marks(server.posts[0]) == ["MINE", "THEIRS"]

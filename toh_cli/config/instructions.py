@@ -112,8 +112,10 @@ class Instructions:
         return self._read_all([*main, *self._first_of([[local]])], [folder / ".claude/rules"], folder, limit)
 
     def _first_of(self, choices: list[list[Path]]) -> list[Path]:
-        """The files of the first choice that has any."""
+        """The files of the first choice that has any. Empty ones, which tools leave behind, come last."""
         present = [found for choice in choices if (found := list(filter(os.path.lexists, choice)))]
+        if len(present) > 1:
+            present.sort(key=lambda files: all(map(_is_blank, files)))
         chosen, *others = present or [[]]
         for path in (path for other in others for path in other):
             if os.path.realpath(path) != os.path.realpath(chosen[0]):
@@ -161,6 +163,13 @@ class Instructions:
         # toh's own folder counts as secret, and the user's Markdown in it is meant to be read.
         if (limit or (depth and real.suffix != ".md")) and self._is_private(path):
             raise Unusable(IS_PRIVATE)
+
+
+def _is_blank(path: Path) -> bool:
+    try:
+        return not read_text(path).strip()
+    except Unusable:
+        return False
 
 
 def _imports(text: str, path: Path, real: Path) -> Iterator[Path]:
