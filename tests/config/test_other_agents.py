@@ -318,3 +318,12 @@ def test_a_mistake_in_a_hooks_table_is_named(configure, toml, problem):
     with pytest.raises(TohError) as raised:
         load_settings()
     assert problem in raised.value.message
+
+
+def test_codexs_other_settings_are_no_server_and_a_blank_field_is_no_setting(workspace):
+    server = 'command = "serve"\nargs = ["a"]\nurl = ""\nenv_vars = ["A", {name = "B"}]'
+    write(workspace, ".codex/config.toml", f'model = "gpt"\n[mcp_servers.s]\n{server}')
+    trust_all(workspace)
+    assert [item.name for item in settings_items(workspace) if item.kind == "mcp"] == ["s"]
+    loaded = settings_for(workspace)[0].mcp["s"]
+    assert (loaded.args, list(loaded.env)) == (("a",), ["A", "B"])

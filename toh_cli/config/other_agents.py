@@ -187,7 +187,8 @@ class _Reader:
                     ignored.append(key)
         if ignored:
             reason = "toh reads only hooks, rules, plain variables and MCP servers from this file"
-            item = Item(_main_kind(path), "other settings", path, "skipped", reason, tuple(ignored))
+            kind = "rule" if path.suffix == ".toml" else _main_kind(path)  # Or it would pass for a server.
+            item = Item(kind, "other settings", path, "skipped", reason, tuple(ignored))
             self.file.entries.append(Entry(item))
 
     def read_codex_rules(self, text: str) -> None:
@@ -337,7 +338,7 @@ def _server_fields(given: Json) -> tuple[Json, list[str]]:
     ignored: list[str] = []
     for key, value in given.items():
         match key, value:
-            case _, None | [] if key != "enabled_tools":
+            case _, None | [] | "" if key != "enabled_tools":
                 pass
             case "type", _:
                 if not (transport := _TRANSPORTS.get(str(value))):
@@ -347,8 +348,9 @@ def _server_fields(given: Json) -> tuple[Json, list[str]]:
                 env |= {
                     name: each if isinstance(each, str) else str(each).lower() for name, each in value.items()
                 }
-            case "env_vars", list() if all(isinstance(name, str) for name in value):
-                env = {name: f"${{{name}:-}}" for name in value} | env
+            case "env_vars", list():
+                passed = (each.get("name") if isinstance(each, dict) else each for each in value)
+                env = {name: f"${{{name}:-}}" for name in map(str, passed)} | env
             case "headers" | "http_headers", dict():
                 headers |= value
             case "env_http_headers", dict():
