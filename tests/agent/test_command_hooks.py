@@ -286,6 +286,7 @@ async def test_a_hook_that_fails_or_hangs_is_reported_and_blocks_nothing(server)
             hangs,
             answers(systemMessage="HELLO", novel=1),
             answers(reason=5),
+            f"echo checking; {decides('deny')}",
         ]
     )
     server.play(calls(call("write", path="a", content="x" * 200_000)), says("Done."))
@@ -297,6 +298,7 @@ async def test_a_hook_that_fails_or_hangs_is_reported_and_blocks_nothing(server)
         "HELLO",
         "novel, which toh ignores",
         "cannot read",
+        "not one JSON object: checking",
     ):
         assert words in notices(events)
     await until(lambda: not is_running(int(Path("../pid").read_text())))

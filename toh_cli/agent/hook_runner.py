@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -35,6 +36,7 @@ _MAX_STREAM_BYTES = 4 << 20
 _MAX_TEXT_BYTES = 10_000
 _BLOCKING_STATUS = 2
 _CONTEXT_ON_STDOUT = ("SessionStart", "UserPromptSubmit")
+_DECIDES = r'"(decision|permissionDecision)"\s*:\s*"(block|deny|ask)"'
 
 UNNAMED_SUBAGENT = "general-purpose"
 
@@ -173,6 +175,8 @@ def _read_answer(hook: Hook, status: int, stdout: str, stderr: str) -> Answer:
     except (ValueError, RecursionError):
         is_context = status == 0 and hook.event in _CONTEXT_ON_STDOUT
         answer, document = Answer(hook, context=stdout if is_context else ""), {}
+        if re.search(_DECIDES, stdout):  # Or the user would rely on a guard that never blocks.
+            answer.problem = f"gave an answer that toh ignores, since it is not one JSON object: {stdout}"
     else:
         answer = _read_json(hook, document)
     if status == _BLOCKING_STATUS:
