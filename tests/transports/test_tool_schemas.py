@@ -42,6 +42,7 @@ def test_the_branches_of_a_root_are_merged():
         ({"enum": [1, 2]}, {"type": "number", "enum": [1, 2]}),
         ({"type": "string", "required": True}, STRING),
         ({"properties": {}, "required": ["gone"]}, {"type": "object", "properties": {}, "required": []}),
+        ({"type": "string", "maxLength": None, "default": None}, STRING | {"default": None}),
         (True, {}),
     ],
 )
@@ -60,6 +61,12 @@ def test_a_vendor_that_needs_types_gets_them(route):
 def test_the_plain_form_has_no_references_choices_or_constraints():
     written = {"anyOf": [{"$ref": "#/$defs/n"}, {"type": "null"}], "minimum": 1, "description": "d"}
     assert value_sent(written, plain=True) == {"type": "integer", "description": "d"}
+
+
+def test_the_plain_form_only_describes_a_property_with_an_unusual_name():
+    root = sent({"properties": {"$top": STRING, "id": STRING}, "required": ["$top", "id"]}, plain=True)
+    assert (root["properties"], root["required"]) == ({"id": STRING}, ["id"])
+    assert "$top" in root["description"]
 
 
 @pytest.mark.parametrize("plain", [False, True])

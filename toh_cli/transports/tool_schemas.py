@@ -1,11 +1,12 @@
 """Tools in a form that the route accepts. One schema that a vendor dislikes fails the whole request."""
 
+import re
 from functools import lru_cache
 from typing import Any, Literal
 
 import msgspec
 
-from toh_cli.core.messages import Json, ToolSpec
+from toh_cli.core.messages import Json, ToolSpec, as_text
 from toh_cli.providers.route import Route
 
 # "typed" guesses a type where the schema allows any. "plain" also keeps to `_PLAIN_KEYWORDS`.
@@ -16,6 +17,7 @@ _MAX_CHOICE_DEPTH = 4  # A branch can refer back to the root.
 _CHOICES = ("anyOf", "oneOf", "allOf")
 _NAMED_SCHEMAS = ("properties", "$defs", "definitions")
 _PLAIN_KEYWORDS = ("type", "description", "enum", "properties", "required", "items")
+_PLAIN_NAME = r"[a-zA-Z0-9_.-]{1,64}"  # Anthropic refuses any other property, such as `$filter`.
 _TYPES = {bool: "boolean", int: "number", float: "number", str: "string", list: "array", dict: "object"}
 _JSON_TYPES = ("integer", *_TYPES.values())
 
@@ -63,7 +65,8 @@ def normalize_schema(
     def child(value: Any) -> Json:
         return normalize_schema(value, strictness, document, depth + 1)
 
-    node = dict(_object(schema)) if depth < _MAX_DEPTH else {}
+    given = _object(schema) if depth < _MAX_DEPTH else {}
+    node = {key: value for key, value in given.items() if value is not None or key in ("const", "default")}
     node.pop("$schema", None)
     if "const" in node:  # Gemini ignores it, but obeys an `enum` of one value.
         node["enum"] = [node.pop("const")]
@@ -105,6 +108,10 @@ def _plain(node: Json, document: Json) -> Json:
     merged |= {key: target[key] for key in ("type", "enum") if key in target}
     types = [kind for kind in _array(merged.get("type")) or [merged.get("type")] if kind in _JSON_TYPES]
     plain = {key: merged[key] for key in _PLAIN_KEYWORDS if merged.get(key) is not None and key != "type"}
+    properties = _object(plain.get("properties"))
+    if odd := {name: each for name, each in properties.items() if not re.fullmatch(_PLAIN_NAME, name)}:
+        plain["properties"] = {name: each for name, each in properties.items() if name not in odd}
+        plain["description"] = f"{plain.get('description', '')} More properties: {as_text(odd)}".lstrip()
     return plain | ({"type": types[0]} if types else {})
 
 

@@ -137,3 +137,13 @@ async def test_a_subagent_keeps_to_its_mcp_tools_also_through_mcp_call(server, c
     direct, forwarded, allowed = results(server.posts[2])
     assert ("There is no" in direct, "There is no" in forwarded, allowed) == (True, True, '["tool_1", {}]')
     assert b"tool_7," not in server.posts[1].body
+
+
+async def test_a_root_reference_keeps_its_arguments_and_an_empty_list_means_none(server, configure):
+    arguments = {"id": {"type": "string"}}
+    schemas = [{"$ref": "#/$defs/a", "$defs": {"a": {"properties": arguments}}}, {"properties": []}]
+    configure(table(tools=[{"name": f"t{n}", "inputSchema": each} for n, each in enumerate(schemas)]))
+    server.play(says("done"))
+    await turn()
+    sent = [each["function"]["parameters"]["properties"] for each in server.posts[0].json["tools"][-2:]]
+    assert sent == [arguments, {}]

@@ -142,7 +142,9 @@ def _repaired(entry: Any) -> Any:
     if not (isinstance(entry, dict) and isinstance(schema := entry.get("inputSchema"), dict)):
         return entry
     kept = {field: entry[field] for field in ("name", "title", "description") if field in entry}
-    return kept | {"inputSchema": {"type": "object"} | schema}
+    # PHP writes an empty object as `[]`, and Go as null.
+    given = {keyword: value for keyword, value in schema.items() if value not in (None, [], {})}
+    return kept | {"inputSchema": {"type": "object"} | given}
 
 
 class Connection:

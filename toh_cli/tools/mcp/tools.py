@@ -46,9 +46,7 @@ class RemoteTool(Tool[Json]):
         self.connection = connection
         description = connection.redactor.redact(tool.description or tool.title or tool.name)
         self.description = description[:_MAX_DESCRIPTION_LENGTH]
-        self._schema = {"type": "object", "properties": {}} | connection.redactor.redact_content(
-            tool.input_schema
-        )
+        self._schema = connection.redactor.redact_content(tool.input_schema)
         self._own_name = tool.name
 
     def spec(self) -> ToolSpec:
