@@ -74,6 +74,20 @@ async def test_a_404_is_about_the_model_only_if_it_names_it(message, reason, ask
     assert (await failure_of(ask("bedrock_converse", model="big-1"))).failure.reason == reason
 
 
+@pytest.mark.parametrize(
+    ("status", "error"),
+    [
+        (400, {"message": "The model `old` has been decommissioned and is no longer supported."}),
+        (400, {"message": "Unable to access non-serverless model old.", "code": "model_not_available"}),
+        (410, {"detail": "The model has reached its end of life on 2026-08-26"}),
+        (410, {"detail": "old is gone"}),
+    ],
+)
+async def test_a_retired_model_is_a_missing_one(status, error, ask, server):
+    server.play(json_reply({"error": error}, status))
+    assert (await failure_of(ask(model="old"))).reason == "PROVIDER_MODEL_NOT_FOUND"
+
+
 async def test_refused_thinking_is_left_out_from_then_on(ask, server):
     api = "anthropic_messages"
     history = [user("go"), read(route_to(api), anthropic_messages("One", reasoning="STALE")), user("more")]

@@ -50,6 +50,7 @@ _REFUSED_REASONING = (
     r"|thinking.{0,40} blocks .{0,40}cannot be modified|encrypted content.{0,80} could not be"
     r"|invalid_encrypted_content|(corrupted|invalid) thought.signature|thought.signature is not valid"
 )
+_RETIRED_MODEL = r"model_(decommissioned|not_available)|model .{0,100}(been decommissioned|its end of life)"
 
 
 async def send(client: HttpClient, route: Route, request: Request, emit: Emit) -> AssistantMessage:
@@ -235,10 +236,13 @@ async def _read(reply: Response, reader: StreamReader[Any]) -> AssistantMessage:
 def _with_route_hint(error: TohError, route: Route) -> TohError:
     """The classifier knows neither the provider nor the model."""
     name = route.provider
-    if error.reason == "HTTP" and error.status == 404 and _names_model(error.message, route.model.id):
-        error = TohError("PROVIDER_MODEL_NOT_FOUND", error.message, status=404, request_id=error.request_id)
-    is_bare_400 = error.status == 400 and error.message.endswith(UNEXPLAINED)
-    if is_bare_400 and route.quirks.overflows_silently:
+    status, is_unknown = error.status, error.reason in ("HTTP", "INVALID_REQUEST")
+    is_missing = status in (404, 410) and _names_model(error.message, route.model.id)
+    if is_unknown and (is_missing or error_matches(error, _RETIRED_MODEL)):
+        error = TohError(
+            "PROVIDER_MODEL_NOT_FOUND", error.message, status=status, request_id=error.request_id
+        )
+    if status == 400 and error.message.endswith(UNEXPLAINED) and route.quirks.overflows_silently:
         error = TohError("CONTEXT_WINDOW_EXCEEDED", error.message, status=400, request_id=error.request_id)
     match error.reason, error.status:
         case "HTTP", 404 | 405:
