@@ -56,6 +56,7 @@ def serve(server, configure, monkeypatch):
         ("minimax/MiniMax-M3", "off", {"thinking": {"type": "disabled"}}),
         ("minimax/MiniMax-M3.1-Flash", None, {"thinking": ADAPTIVE}),
         ("togetherai/meta-models/Muse-Spark-Open-816B-A42B", None, {"max_tokens": 131_072}),
+        ("siliconflow/zai-org/GLM-5.3-Flash", None, {"max_tokens": 131_072, "enable_thinking": True}),
         ("groq/unlisted", None, {"max_completion_tokens": None}),
         ("mistral/zai-glm-5-3", None, {"max_tokens": 131_072}),
         (MINIMAX, None, {"max_tokens": 131_072}),
@@ -214,3 +215,7 @@ def test_a_new_generation_is_like_the_latest_release_and_is_no_typo():
     xai = find_provider(Settings(), "xai")
     assert model_of(xai, "grok-5").guessed_from == "grok-4.7"
     assert typo_notes(xai, "grok-5") == []
+
+
+def test_a_routing_suffix_is_no_typo():
+    assert not typo_notes(find_provider(Settings(), "openrouter"), "deepseek/deepseek-v4.1-flash:nitro")

@@ -55,6 +55,12 @@ _THINKING_TYPE = Dialect(
     thinking_off={"thinking": {"type": "disabled"}},
     effort="listed",
 )
+_ENABLE_THINKING = Dialect(
+    thinking_on={"enable_thinking": True},
+    thinking_off={"enable_thinking": False},
+    thinks_when_asked=True,
+    effort="listed",
+)
 _COMPLETION_TOKENS = Dialect(max_tokens_field="max_completion_tokens")
 _AFFINITY = Dialect(session_header="x-session-affinity")
 _TEMPLATE_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -117,19 +123,14 @@ DIALECTS: dict[str, Dialect] = {
         marks_claude_cache=True,
         session_header="x-session-id",
     ),
-    "qwen": replace(
-        _COMPLETION_TOKENS,
-        thinking_on={"enable_thinking": True},
-        thinking_off={"enable_thinking": False},
-        thinks_when_asked=True,
-        effort="listed",
-    ),
+    "qwen": replace(_ENABLE_THINKING, max_tokens_field="max_completion_tokens"),
     "self_hosted": Dialect(
         thinking_on={"chat_template_kwargs": {"enable_thinking": True, "preserve_thinking": True}},
         thinking_off=_TEMPLATE_OFF,
         any_model_takes_off=True,
         alternates_roles=True,
     ),
+    "siliconflow": _ENABLE_THINKING,
     "together": Dialect(
         thinking_on={"reasoning": {"enabled": True}},
         thinking_off={"reasoning": {"enabled": False}},

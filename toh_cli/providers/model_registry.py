@@ -117,9 +117,9 @@ def default_model_of(provider: Provider) -> str | None:
 
 
 def suggest_model(provider: Provider, id: str) -> str | None:
-    """The listed model that an unlisted id is probably a typo of."""
+    """The listed model that an unlisted id is probably a typo of. A suffix such as `:nitro` is none."""
     listed = _listed(provider, load_discovered_models(provider))
-    return None if not listed or id in listed else closest(id, listed)
+    return None if not listed or id in listed or id.rpartition(":")[0] in listed else closest(id, listed)
 
 
 def typo_notes(provider: Provider, id: str) -> list[str]:

@@ -68,10 +68,8 @@ _DIALECTS = {
     "meta": ("meta",),
     "ollama": ("ollama-cloud",),
     "zai": ("zhipuai", "zhipuai-coding-plan"),
-    "qwen": (
-        *("alibaba-coding-plan", "alibaba-coding-plan-cn", "alibaba-token-plan", "alibaba-token-plan-cn"),
-        *("siliconflow", "siliconflow-cn"),
-    ),
+    "qwen": ("alibaba-coding-plan", "alibaba-coding-plan-cn", "alibaba-token-plan", "alibaba-token-plan-cn"),
+    "siliconflow": ("siliconflow", "siliconflow-cn"),
     "moonshot": ("moonshotai", "moonshotai-cn"),
     "xiaomi": ("xiaomi", "xiaomi-token-plan-cn", "xiaomi-token-plan-sgp", "xiaomi-token-plan-ams"),
 }
