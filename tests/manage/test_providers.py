@@ -276,6 +276,13 @@ def test_the_doctor_reports_without_secrets(cli, server, monkeypatch):
     assert cli("doctor", "--json", status=3).json["ok"] is False
 
 
+def test_the_doctor_tries_each_fallback(cli, configure, server):
+    server.respond = lambda _: refusal(404, "no balance")
+    configure('fallback_model = ["deepseek/deepseek-v4-pro", "sonnet", "groq/without-a-key"]')
+    checks = cli("doctor", "--json").json["checks"]
+    assert [each["status"] for each in checks if each["name"] == "fallback"] == ["ok", "warning", "warning"]
+
+
 def test_the_doctor_goes_on_past_broken_settings(cli, configure):
     configure("model = ")
     checks = {check["name"]: check["status"] for check in cli("doctor", "--json", status=2).json["checks"]}

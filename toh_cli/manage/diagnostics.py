@@ -34,7 +34,7 @@ from toh_cli.providers.auth import (
 from toh_cli.providers.catalog import REFRESH, current_catalog, utc_date
 from toh_cli.providers.discovery import fetch_json, value_at
 from toh_cli.providers.provider import Provider
-from toh_cli.providers.resolve import choose_model, route_of
+from toh_cli.providers.resolve import choose_model, resolve_route, route_of, split_model
 from toh_cli.tools.permissions import Permissions
 from toh_cli.tools.sandbox import sandbox_status
 from toh_cli.tools.search import list_files
@@ -89,6 +89,10 @@ async def diagnose(client: HttpClient, root: Path) -> Diagnosis:
         choice = choose_model(settings, None, None)
         default = choice.provider
         diagnosis.note("model", choice.notice or f"{choice.provider}/{choice.model}")
+    for reference in filter(None, settings.fallback_models):  # Or a mistake would first show in an outage.
+        with diagnosis.checking("fallback", fatal=False):
+            await request_headers(client, resolve_route(settings, *split_model(reference)))
+            diagnosis.note("fallback", reference)
     with diagnosis.checking("keys"):
         providers = [provider for provider in configured_providers(settings) if provider.table.enabled]
     for provider in providers:
