@@ -7,7 +7,7 @@ import pytest
 from support.agent import MODEL, collect, new_agent, turn
 from support.chat import call, calls, results, says
 from support.chat_view import plain_chat, say, settled
-from support.program import KEY, needs
+from support.program import DEEPSEEK, KEY, needs, toh
 from support.tools import git, is_running, make_files
 from support.trust import asks, trust_all
 from support.waiting import until
@@ -499,3 +499,12 @@ def test_undo_takes_back_what_the_hooks_before_a_prompt_change(cli, server, work
     assert cli("-m", MODEL, "--json", prompt).json["files_changed"] == ["a", "b"]
     assert f'Undo the turn "{prompt}"' in cli("undo", "--yes").err
     assert (Path("a").read_text(), Path("b").exists()) == ("mine\n", False)
+
+
+def test_a_hook_runs_as_written_in_any_locale(server, monkeypatch):
+    set_up(UserPromptSubmit="echo café")
+    monkeypatch.setenv("LC_ALL", "C")
+    monkeypatch.setenv("PYTHONUTF8", "0")
+    server.play(says("Done."))
+    toh(*DEEPSEEK, "go")
+    assert "café" in server.posts[0].json["messages"][-1]["content"]

@@ -143,7 +143,7 @@ async def _run(program: Program, given: Json, turn: TurnContext, env_file: str) 
         workspace.shell,
         "-c",
         "--",
-        program.command,
+        program.command.encode(),  # As in its file, whatever the locale.
         cwd=program.folder,
         env=variables,
         start_new_session=True,
