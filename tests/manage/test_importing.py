@@ -106,7 +106,11 @@ def test_a_preset_set_up_by_variables_alone_is_no_duplicate(cli, server):
 
 
 @pytest.mark.parametrize(
-    "key", ["[YOUR-API-KEY]", "<key>", "{api key}", "YOUR_API_KEY", "sk-or-v1-xxxx", "sk-***", "API_KEY_HERE"]
+    "key",
+    [
+        *("[YOUR-API-KEY]", "<key>", "{api key}", "YOUR_API_KEY", "sk-or-v1-xxxx", "sk-***", "API_KEY_HERE"),
+        *("DEEPSEEK_API_KEY", "$MY_KEY", "sk-12****cd"),
+    ],
 )
 def test_opencodes_older_file_is_found_and_a_placeholder_is_no_key(cli, home, key):
     demo = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": URL, "apiKey": key}}

@@ -28,8 +28,9 @@ from toh_cli.providers.route import KEY_HEADERS
 
 _MAX_FILE_BYTES = 16 * 1024 * 1024
 _PLACEHOLDER = (
-    r"(?i)|(change|replace)[-_ ]?me|placeholder|todo|api[-_ ]?key|.*[-_ ]here"
-    r"|(sk-([a-z]+\d*-)*)?((your|insert|enter|paste|replace)[-_ ].*|[x*.…-]{3,}|…|<.*>|\[.*\]|\{.*\})"
+    r"(?i)|(change|replace)[-_ ]?me|placeholder|todo|redacted|api[-_ ]?key|.*[-_ ]here|.*\*{3}.*"
+    r"|(?-i:\$[A-Z_]+|[A-Z_]+_API_KEY)"
+    r"|(sk-([a-z]+\d*-)*)?((your|insert|enter|paste|put|replace)[-_ ].*|[x*.…-]{3,}|…|<.*>|\[.*\]|\{.*\})"
 )
 _SUBSCRIPTION_TOKEN = "sk-ant-oat"
 _AUTH_OF_HEADER = {"authorization": "bearer", "api-key": "azure_api_key"}
