@@ -47,6 +47,7 @@ _EXPORTS = {
 
 
 if not TYPE_CHECKING:  # Or a type checker would accept any name.
+    __all__ = [name for names in _EXPORTS.values() for name in names]
 
     def __getattr__(name: str) -> object:
         for module, names in _EXPORTS.items():
@@ -54,6 +55,5 @@ if not TYPE_CHECKING:  # Or a type checker would accept any name.
                 return getattr(import_module(f"{__name__}.{module}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return ["__version__", *(name for names in _EXPORTS.values() for name in names)]
+    def __dir__() -> list[str]:
+        return ["__version__", *__all__]

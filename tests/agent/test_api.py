@@ -718,3 +718,25 @@ def test_importing_and_running_toh_changes_nothing_in_the_process(server, worksp
     ran = subprocess.run([sys.executable, "-c", LEAVES_NO_TRACE, MODEL], capture_output=True, text=True)
     assert (ran.returncode, ran.stdout, ran.stderr) == (0, "", "")
     assert b"data:image/png" in server.posts[-1].body
+
+
+@pytest.mark.parametrize(
+    "ask", [lambda agent: agent.btw("why?"), lambda agent: agent.generate_text("Name it.", "a", max_tokens=9)]
+)
+async def test_closing_ends_a_side_request_and_frees_the_session(server, ask):
+    server.play(says("Hi."), Reply([delta(content="A"), 30]))
+    async with new_agent() as agent:
+        await agent.run("hello")
+        asking = asyncio.create_task(ask(agent))
+        await until(lambda: len(server.posts) == 2)
+    for request in (asking, ask(agent)):
+        with pytest.raises(TohError, match="closed"):
+            await request
+    async with new_agent(resume=agent.session.id) as resumed:
+        assert (len(resumed.session.context), len(server.posts)) == (2, 2)
+
+
+def test_a_star_import_gives_the_public_names():
+    exec("from toh_cli import *", names := {})
+    assert (names["Agent"], names["run"]) == (Agent, toh_cli.run)
+    assert "import_module" not in names

@@ -113,24 +113,30 @@ class Agent(BaseAgent):
         model = replace(
             self._builder.model_client(session), thinking="off", tracker=UsageTracker(), max_tokens=None
         )
-        with self._recording_cost(model.tracker):
-            reply, _ = await model.complete(request, size, discard, model.resolve())
-        return self.redactor.redact(reply.text.strip())
+
+        async def work() -> str:
+            with self._recording_cost(model.tracker):
+                reply, _ = await model.complete(request, size, discard, model.resolve())
+            return self.redactor.redact(reply.text.strip())
+
+        return await self._runner.run_beside(work)
 
     async def btw(self, question: str, emit: Emit = discard) -> str:
         """Answer from the conversation, and add nothing to it. It can run beside a turn. Raises on failure.
 
         `emit` gets the answer's events, which the subscribers do not.
         """
-        if not self._runner.is_running:
-            await self._builder.connect_mcp(None, retry=False)  # The same tools keep the cache warm.
-        turn = self._turn or self._prepare_turn(self.route, discard)
-        model = replace(turn.model, tracker=UsageTracker(), history_cache=HistoryCache())
-        model = replace(model, fallbacks={**model.fallbacks})
+
+        async def work() -> str:
+            if not self._runner.is_running:
+                await self._builder.connect_mcp(None, retry=False)  # The same tools keep the cache warm.
+            turn = self._turn or self._prepare_turn(self.route, discard)
+            model = replace(turn.model, tracker=UsageTracker(), history_cache=HistoryCache())
+            model = replace(model, fallbacks={**model.fallbacks})
+            return await self._answer_aside(replace(turn, model=model, emit=emit), [Text(question)])
+
         try:
-            # In a task of its own, since the folder of images is set for the task.
-            work = self._answer_aside(replace(turn, model=model, emit=emit), [Text(question)])
-            return await asyncio.create_task(work)
+            return await self._runner.run_beside(work)
         except TohError as error:
             raise error.redact(self.redactor) from None
 

@@ -32,6 +32,7 @@ class Runner:
         self._steering: deque[tuple[str, UserMessage]] = deque()
         self._follow_ups: deque[tuple[str, Work]] = deque()
         self._follow_up_task: asyncio.Task[None] | None = None
+        self._side_tasks: set[asyncio.Task[Any]] = set()
         self._is_closed = False
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: int | None = None  # The loop's.
@@ -59,6 +60,18 @@ class Runner:
             finally:
                 if unsubscribe:
                     unsubscribe()
+
+    async def run_beside(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Run `work` at once, in a task of its own. Closing ends it, or it would reopen the session."""
+        if not self._is_closed:
+            self._side_tasks.add(task := asyncio.create_task(work()))
+            task.add_done_callback(self._side_tasks.discard)
+            try:
+                return await task
+            except asyncio.CancelledError:
+                if (caller := asyncio.current_task()) and caller.cancelling():
+                    raise
+        raise TohError("ABORTED", "The agent was closed.")
 
     @property
     def is_running(self) -> bool:
@@ -132,8 +145,8 @@ class Runner:
         self._is_closed = True
         self.clear_queue()
         self.cancel()
-        if self._follow_up_task and self._follow_up_task.cancel():
-            await asyncio.wait([self._follow_up_task])
+        if tasks := [task for task in (self._follow_up_task, *self._side_tasks) if task and task.cancel()]:
+            await asyncio.wait(tasks)
         self._follow_up_task = None  # One that was cancelled before it began has not reset this.
         async with self._lock:
             pass
