@@ -115,9 +115,28 @@ async def test_a_search_that_is_spelled_amiss_works_or_says_why(tools, workspace
     assert await output(tools, "grep", "f", glob="*.c, *.h") == "source/a.c:1:f(x)\nsource/a.h:1:f(x)"
     assert await output(tools, "grep", "f", path="source/*.c") == "source/a.c:1:f(x)"
     assert "`a|b`" in await output(tools, "grep", r"f\|g")
-    assert "backslash" in await output(tools, "grep", "f(x)")
     for name in ("grep", "find"):
         assert (await output(tools, name, "f", path="sources")).endswith("Did you mean source?")
+
+
+async def test_commas_separate_globs_and_each_can_be_negated(tools, workspace):
+    make_files(workspace, dict.fromkeys(["a.go", "a_test.go", "b,c.md", "lib/deep/d.go"], "x"))
+    expected = {
+        "a.go,lib/**/*.{go,rs}": "a.go lib/deep/d.go",
+        "*.go, !*_test.go !lib": "a.go",
+        "!*.go,!lib": "b,c.md",
+        "b,c.md": "b,c.md",
+        "**/deep": "lib/deep/d.go",
+    }
+    assert {glob: (await output(tools, "find", glob)).replace("\n", " ") for glob in expected} == expected
+
+
+async def test_code_that_matches_nothing_as_a_pattern_is_looked_for_as_it_is(search, workspace):
+    make_files(workspace, {"p": "func (c *T) Get(a, b) map[string]int\n$this->x++\nmaps\n"})
+    for number, pattern in enumerate(("func (c *T) Get(.*)", r"^$this->x++$"), 1):
+        line, note = (await output(search, "grep", pattern, path="p")).split("\n")
+        assert (line[:4], note[:29]) == (f"p:{number}:", "[The pattern matches nothing.")
+    assert await output(search, "grep", "map[string]", path="p") == "p:3:maps"
 
 
 async def test_ignore_rules_from_above_apply_in_a_subfolder(search, workspace):

@@ -31,17 +31,18 @@ _TOOLS = {
     "ask_user_question": "askuserquestion requestuserinput",
 }
 _ARGUMENTS = {
-    "path": "filepath filename file absolutepath dirpath",
+    "path": "filepath filename file absolutepath dirpath targetfile",
     "old_text": "oldstring oldstr",
     "new_text": "newstring newstr inserttext",
     "content": "contents filetext",
     "command": "cmd",
     "background": "runinbackground",
     "interactive": "tty",
-    "unsandboxed": "dangerouslydisablesandbox",
+    "unsandboxed": "dangerouslydisablesandbox withescalatedpermissions",
     "timeout": "timeoutms",
     "workdir": "cwd workingdirectory",
     "id": "jobid bashid shellid sessionid",
+    "pattern": "query regex globpattern",
     "glob": "include",
     "ignore_case": "-i caseinsensitive",
     "context": "-a -b -c",
@@ -51,7 +52,13 @@ _ARGUMENTS = {
 # Labels, and options that only ask for less or for what a result has anyway.
 _IGNORED = """
     description explanation justification reason -n outputmode limit headlimit maxoutputtokens yieldtimems
+    login prefixrule
 """
+# Options that toh lacks, with the value that asks for what it does anyway.
+_DEFAULTS = (
+    *(("subagent_type", "general-purpose"), ("sandbox_permissions", "use_default"), ("shell", "bash")),
+    *(("multiline", False), ("literal", False), ("case_sensitive", True)),
+)
 _WAIT_SECONDS = 60  # For `wait: true`.
 # Codex's models run `apply_patch` as if it were a program. The patch is quoted, or in a here-document.
 _PATCH_COMMAND = r"""(?sx)
@@ -122,9 +129,10 @@ def _in_own_units(tool: str, given: Json) -> Json:
     arguments = dict(given)
     for name, value in given.items():
         is_in_ms = _plain(name) == "timeoutms" or (tool, name) == ("Bash", "timeout")
-        if is_in_ms and isinstance(value, int | float) and (value >= 1000 or name != "timeout"):
-            arguments[name] = value / 1000
-        elif (name, value) == ("subagent_type", "general-purpose"):
+        number = decoded_json(value) if is_in_ms else None
+        if isinstance(number, int | float) and (number >= 1000 or name != "timeout"):
+            arguments[name] = number / 1000
+        elif (name, value) in _DEFAULTS:
             del arguments[name]
     if isinstance(wait := arguments.get("wait"), bool):
         seconds = arguments.pop("timeout_ms", None) or _WAIT_SECONDS
@@ -157,9 +165,7 @@ def _from_list(tool: str, argument: str, value: Any) -> Any:
         is_shell_call = len(value) == 3 and value[0] in ("bash", "sh") and value[1] in ("-c", "-lc")
         return value[-1] if is_shell_call or len(value) == 1 else shlex.join(value)
     is_glob = argument == "glob" or (tool, argument) == ("find", "pattern")
-    if len(value) == 1 and (is_glob or argument == "path"):
-        return value[0]
-    return f"{{{','.join(value)}}}" if is_glob and not any(glob[:1] == "!" for glob in value) else value
+    return ",".join(value) if is_glob or (argument == "path" and len(value) == 1) else value
 
 
 def _patch_in(arguments: Json) -> str:

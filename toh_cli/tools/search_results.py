@@ -29,13 +29,15 @@ _MAX_CONTEXT = 100
 _MAX_LINE_LENGTH = 300
 _MAX_NAMED_FILES = 5
 _TIMEOUT = 60
-_SKIPPED_TIMEOUT = 0.2  # Ignored folders can be huge, and finding nothing must stay quick.
+_SKIPPED_TIMEOUT = 1  # Ignored folders can be huge, and finding nothing must stay quick.
+_BETWEEN_GLOBS = r",(?![^{]*\}|[^[]*\]) *| +(?=!)"
+# What code is full of, and a pattern reads otherwise. The first group is what is surely meant as a pattern.
+_SIGN_IN_CODE = r"((?:\\.|\.)[*+?]?|\((?:\?[a-z]+|[^()]*\|[^()]*)\)\??)|[][()*+?]|\$(?=[\w{(])"
 # Why a pattern may not mean what the model thinks.
 _PATTERN_NOTES = {
     r"(?<!\\)\\([nrR]|x0[aAdD])": "[A pattern cannot match a line break, nor the CR of a CRLF.]",
     r"\\<\w+\\>|\[\[:[<>]:\]\]": "[Write `\\b` for the edge of a word.]",
     r"(?<!\\)\\\|": "[`\\|` is a literal bar. Write `a|b` for alternatives.]",
-    r"\w\((?!\?)[^|]*\)(?![*+?{])|(?<!\\)\$\w": "[Put a backslash before a literal `(`, `)` or `$`.]",
     r"[^\0-\xff]": "[This text cannot match in another encoding than Unicode, such as GBK.]",
 }
 
@@ -103,9 +105,15 @@ async def grep(context: ToolContext, start: str, query: Query) -> ToolResult:
         )
 
     await _in_time(searcher.lines(query, passes_glob, take, only))
+    escaped = re.sub(_SIGN_IN_CODE, lambda sign: sign[1] or f"\\{sign[0]}", query.pattern)
+    if is_escaped := not lines and escaped != query.pattern:
+        with suppress(ToolError):
+            await _in_time(searcher.lines(query._replace(pattern=escaped), passes_glob, take, only))
     await context.find_secrets(*{folder / name for name, _ in lines})
     shown = _format(sorted(lines.values()), folder, context, has_context=query.context > 0)
     notes = [f"[Stopped at {hits} matches. Narrow the pattern, the path or the glob.]"] if is_cut else []
+    if is_escaped and lines:
+        notes.append(f"[The pattern matches nothing. These lines match `{escaped}`.]")
     if not (lines or only):
         notes += await _skipped(searcher, context, "ignored or binary", search_all, passes_glob)
         if await asyncio.to_thread(_has_unsearched_secrets, folder, context, passes_glob):
@@ -162,7 +170,7 @@ def _split_glob(context: ToolContext, path: str, glob: str) -> tuple[str, str]:
     folder = context.resolve(path)
     if fixed == len(names) and not os.path.isdir(folder / os.path.expanduser(glob)):
         fixed -= 1
-    if fixed <= 0 or "/" not in glob:
+    if fixed <= 0 or "/" not in glob or re.search(_BETWEEN_GLOBS, glob):
         return path, glob
     start = os.path.expanduser(PurePosixPath(*names[:fixed]))
     named = folder / start
@@ -177,15 +185,19 @@ def _split_glob(context: ToolContext, path: str, glob: str) -> tuple[str, str]:
 
 def _glob_filter(glob: str, folder: Path, context: ToolContext) -> Keep:
     """For names below `folder`. Models write a glob from there or from the workspace, so either will do."""
-    pattern, label = as_typed(glob.removeprefix("!")), as_typed(context.workspace.label(folder))
-    prefix, needed = "" if label == "." else f"{label}/", required_text(pattern)
+    glob, label = as_typed(glob), as_typed(context.workspace.label(folder))
+    prefix, parts = "" if label == "." else f"{label}/", re.split(_BETWEEN_GLOBS, glob)
+    unwanted = {part[1:]: required_text(part[1:]) for part in parts if part.startswith("!")}
+    # The whole is a glob too, since a name can hold a comma.
+    wanted = {part: required_text(part) for part in (*parts, glob) if part[:1] not in ("", "!")}
 
-    def matches(path: str) -> bool:
-        return needed in path and search_glob_matches(pattern, path)
+    def matches(globs: dict[str, str], path: str) -> bool:
+        return any(needed in path and search_glob_matches(each, path) for each, needed in globs.items())
 
     def passes(name: str) -> bool:
-        name = as_typed(name)
-        return (matches(name) or bool(prefix and matches(prefix + name))) != glob.startswith("!")
+        paths = {name := as_typed(name), prefix + name}
+        is_wanted = not wanted or any(matches(wanted, path) for path in paths)
+        return is_wanted and not (unwanted and any(matches(unwanted, path) for path in paths))
 
     return passes if glob not in ("", "*", "**/*") else bool
 
