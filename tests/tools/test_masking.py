@@ -54,6 +54,7 @@ SAVED = [
     (".env", "TOKEN=${TOKEN:-hunter22}", "hunter22"),
     ("credentials.toml", '[passwords]\nalice = "hunter22"', "hunter22"),
     ("credentials.json", '{"tokens": {"alice": "hunter22"}}', "hunter22"),
+    (".env", f"STORAGE_KEY={SECRET}\nDB_USER={SECRET}", SECRET),
     (".env", "ADMIN=Tr0ub4dor&3", "Tr0ub4dor&3"),
     (".env", f"# OLD_TOKEN=hunter22\n# was {SECRET}", SECRET),
     (".env", f'SECRET="first-l1ne\n{PHRASE}"\nA=1', PHRASE),
@@ -109,6 +110,12 @@ JWT_EXPIRES_IN=86400s
 MAX_TOKENS=100000
 MODEL=claude-3-5-sonnet-20241022
 OAuth2ClientIdV2Name=app
+MYSQL_USER=web2py
+MYSQL_PASSWORD=web2py
+STRIPE_SECRET_KEY=stripe_secret_key
+SONAR_PROJECT_KEY=backend-service-v2
+PASSWORD_HASHER=argon2id
+COLOR=#ff00aa88
 """
 SOURCE = (
     SETTINGS.replace("REDIS_PASSWORD=", "weather: ").replace("ADMIN_PASSWORD=", "try ")
@@ -174,6 +181,11 @@ async def test_well_known_tokens_are_masked(tools):
         ("DB", "Server=db;Password=hunter22", True),
         ("AUTH_DRIVER", "session", False),
         ("USE_AUTH", "true", False),
+        *((name, SECRET, True) for name in ("BW_SESSION", "OP_SESSION_me", "STRIPE_SK", "VAULT_SECRET_ID")),
+        *((name, SECRET, False) for name in ("VITE_APP_ID", "NEXT_PUBLIC_SITE")),
+        ("RELEASE", "68adb40d37425f6f8668ec7e5a054500d045e43e", False),
+        ("OTEL_EXPORTER_OTLP_HEADERS", f"x-api-key={SECRET}", True),
+        ("MAVEN_OPTS", "-Dcache.key=the-main-branch-build", False),
     ],
 )
 def test_a_variable_is_judged_by_its_name_and_value(name, value, expected):
@@ -317,6 +329,7 @@ async def test_a_password_that_a_dump_splits_over_two_lines_is_masked(tools, wor
         "00000000: 68756e74  hunt\n00000010: 65723232  er22",
         "000000 68 75 6e 74  >hunt<\n000010 65 72 32 32  >er22<",
         "0000000   h   u   n   t\n0000016   e   r   2   2",
+        "0000000   h   u   n   t\n         68  75  6e  74\n0000016   e   r   2   2\n         65  72  32  32",
     ],
 )
 async def test_a_dumps_offsets_and_groups_may_vary(tools, workspace, dump):

@@ -23,10 +23,13 @@ _DESCRIPTIVE_WORD = (
     r"(file|path|dir|folder|url|uri|host|port|domain|endpoint|sock|socket|id|name|user|username|email|arn"
     r"|type|mode|method|provider|backend|helper|store|source|command|cmd|header|prefix|format|algorithm|alias"
     r"|region|issuer|audience|scope|version|length|size|limit|ttl|timeout|second|minute|hour|day|expiry"
-    r"|expire|expiration|enabled|disabled|required|ref|sha|commit|digest)s?"
+    r"|expire|expiration|enabled|disabled|required|ref|sha|commit|digest|hasher|cipher|curve)s?"
 )
+# Such a key is as often what something is stored or looked up by, so only its value tells.
+_LOOKUP_KEY = r"(cache|sort|partition|primary|foreign|project|storage|object|idempotency|routing) key"
 _NOT_CREDENTIALS = r"PWD|GIT_CONFIG_KEY_\d+|(\w+_)?(CACHE|SORT|PARTITION)_KEY"
 _PASSWORD_SETTING = r"(?i)(password|;pwd|accountkey|accesskey)=\S"  # In a connection string, or options.
+_RANDOM_SETTING = r"(?i)(?:token|key|secret|sig)[=:] ?([\w%+/-]{16,})"  # In headers, too.
 _SWITCH = r"(?i)\d{,3}|true|false|yes|no|on|off|none"
 # What tutorials and local set-ups use in place of a password, and what such stand-ins are made of.
 _STOCK_WORD = (
@@ -108,7 +111,9 @@ def name_words(name: str) -> tuple[str, ...]:
 
 def is_credential_name(name: str) -> bool:
     words = [word for word in name_words(name) if not re.fullmatch(_QUALIFIER, word)]
-    return bool(words) and "public" not in words[-2:] and bool(re.fullmatch(_CREDENTIAL_WORD, words[-1]))
+    if not words or "public" in words[-2:] or not re.fullmatch(_CREDENTIAL_WORD, words[-1]):
+        return False
+    return not re.fullmatch(_LOOKUP_KEY, " ".join(words[-2:]))
 
 
 def names_credential(name: str, value: str) -> bool:
@@ -130,9 +135,20 @@ def is_credential_variable(name: str, value: str) -> bool:
         return True
     if "WEBHOOK" in name and looks_random(value):  # Such a URL is all that it takes to post.
         return True
-    if not names_credential(name, value) or re.fullmatch(_NOT_CREDENTIALS, name):
+    if any(map(looks_random, re.findall(_RANDOM_SETTING, value))):
+        return True
+    if not (names_credential(name, value) or _is_bare_token(name, value)):
         return False
-    return not (re.fullmatch(_SWITCH, value.strip()) or is_path(value))
+    return not (
+        re.fullmatch(_NOT_CREDENTIALS, name) or re.fullmatch(_SWITCH, value.strip()) or is_path(value)
+    )
+
+
+def _is_bare_token(name: str, value: str) -> bool:
+    """Whether only the value shows it, as with `BW_SESSION`. A digest has letters of only one case."""
+    if not (re.fullmatch(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[\w+/-]{20,}=*", value) and looks_random(value)):
+        return False
+    return not re.search(rf"public|\b{_DESCRIPTIVE_WORD}$", " ".join(name_words(name)))
 
 
 def looks_random(text: str) -> bool:

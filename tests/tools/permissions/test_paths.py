@@ -9,6 +9,7 @@ from toh_cli.tools.permissions.paths import PathPolicy, is_secret_name, may_have
 SECRET = """
     secrets.toml Secrets.yaml prod.tfvars a.auto.tfvars.json service-account-ci.json .env-prod kubeconfig
     AuthKey_1.p8 site.key.bak site.pem.old site.key~ id_rsa_old id_ed25519.2024-01-02 a.tfstate.backup .env~
+    credentials.yml key.properties .secrets .vault_pass
 """
 ORDINARY = (
     ".env.example .env-sample secrets.example.yaml id_rsa.pub main.py.bak keys.txt environment.yml 2024"
@@ -18,6 +19,7 @@ ORDINARY = (
 def test_secret_names_cover_their_backups_and_leave_templates():
     assert [name for name in SECRET.split() if not is_secret_name(name)] == []
     assert [name for name in SECRET.split() if not may_have_secret_name(["a", name, "b"])] == []
+    assert is_secret_name(".env copy 2")
     assert [name for name in ORDINARY.split() if is_secret_name(name)] == []
 
 

@@ -44,8 +44,10 @@ _NEAR_SIZE = 4
 _MAX_FRAGMENTS = 200_000  # To bound the memory. Further secrets are looked for only as a whole.
 _BLANKS = b" \t\r\n\\"  # Wrapping and escaping add these.
 _DUMP_OFFSET = rb"000[0-9a-f]{3,5}:?(?= )"
-# As xxd, hexdump and od print it: the bytes in hex, then as characters.
-_DUMP_LINE = rb"(?m)^%b((?:  ?[0-9a-fA-F]{2,8}\b){,16})(?: +[|>](?=.*[|<]$))?(.*?)[|<]?$" % _DUMP_OFFSET
+# As xxd, hexdump and od print it: the bytes in hex, then as characters, or od's second format below.
+_DUMP_LINE = (
+    rb"(?m)^(?:%b((?:  ?[0-9a-fA-F]{2,8}\b){,16})(?: +[|>](?=.*[|<]$))?(.*?)[|<]?| {7}(.*))$" % _DUMP_OFFSET
+)
 _MARK = 0xFF  # No character of ASCII text.
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
 _MAX_SEARCHES = 100  # To look for so many values one by one takes as long as one pass for any number.
@@ -224,10 +226,11 @@ class _KnownSecrets:
 def _views(data: bytes) -> Iterator[bytes]:
     """The text, and each column of a dump with the rest blanked, so that a value's lines join up."""
     yield data
-    for column in (1, 2) if re.search(rb"\n" + _DUMP_OFFSET, data) else ():
+    for column in (1, 2, 3) if re.search(rb"\n" + _DUMP_OFFSET, data) else ():
         view = bytearray(b" " * len(data))
         for line in re.finditer(_DUMP_LINE, data):
-            view[line.start(column) : line.end(column)] = line[column]
+            if line[column]:
+                view[line.start(column) : line.end(column)] = line[column]
         yield bytes(view)
 
 

@@ -42,9 +42,10 @@ _GROUPS = (
     r"(?m)^([\w.-]+):\n((?:[ \t].*\n?){,100})",
 )
 _IDENTIFIER_WORDS = ("id", "ids", "arn", "sha", "commit", "digest", "version", "name", "host", "fingerprint")
+_LOGIN_NAME = r"(?i)(^|[_.-])(user(name)?|db(_name)?|database)$"
 _TOKEN = r"[\w+/~-]{16,}={,2}"
 _UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
-_PASSWORD_LIKE = r"(?=.*[A-Za-z])(?=.*\d)(?=.*[!#$%^&*])[^\s/:,]{8,100}"
+_PASSWORD_LIKE = r"(?!#[\da-fA-F]+$)(?=.*[A-Za-z])(?=.*\d)(?=.*[!#$%^&*])[^\s/:,]{8,100}"
 
 
 class SecretValue(Struct, frozen=True):
@@ -64,8 +65,13 @@ def values_in_secret_file(text: str) -> set[SecretValue]:
     text = re.sub(patterns.PUBLIC_BLOCK, "", text)
     found, ordinary = set(_shaped_values(text)), set()
     tokens = set(re.findall(_TOKEN, re.sub(r"\\+n|(://|@)[\w.-]+(/|(?=[\s\"']|:\d))|://", " ", text)))
-    for name, value in {*_assignments(text), *_grouped_assignments(text)}:
+    assignments = {*_assignments(text), *_grouped_assignments(text)}
+    # A local database's password is often its name, which is the project's and all over the source.
+    logins = {value for name, value in assignments if re.search(_LOGIN_NAME, name)}
+    for name, value in assignments:
         ordinary.add(name)
+        if value in logins and not patterns.looks_random(value):
+            continue
         if patterns.names_credential(name, value):
             tokens.discard(value)
             found.update(_values_of_credential(name, value))
@@ -92,11 +98,16 @@ def _values_of_credential(name: str, value: str) -> Iterator[SecretValue]:
         return
     for line in value.split("\n"):
         line = re.sub(r"(?i)^(bearer|basic|token) ", "", line.strip())
-        if len(line) < 4 or patterns.is_stand_in(line) or patterns.is_path(line):
+        if (
+            len(line) < 4
+            or line.lower() in name.lower()
+            or patterns.is_stand_in(line)
+            or patterns.is_path(line)
+        ):
             continue
         if _is_distinctive(line):
             yield from _spellings(line)
-        elif name.lower() not in ("", "key") and line.lower() not in name.lower():
+        elif name.lower() not in ("", "key"):
             yield SecretValue(line, only_after=name)
 
 

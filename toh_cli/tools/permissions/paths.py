@@ -34,15 +34,17 @@ if TYPE_CHECKING:
 # In lower case, with one wildcard at most. Case is ignored because macOS opens `.ENV` as `.env`.
 _SECRET_NAMES = (
     *(".env", ".env.*", ".env-*", ".env_*", "*.env", ".envrc", ".envrc.*", ".dev.vars", ".dev.vars.*"),
-    *("*.tfstate", "*.tfvars", "*.tfvars.json", "secrets.*", ".secrets", ".secrets.*", "*.secret"),
+    *("*.tfstate", "*.tfvars", "*.tfvars.json", "secrets.*", ".secrets.*", "*.secret"),
     *("*.pem", "*.key", "*.p8", "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keystore", "*.kdbx"),
     *("id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", "ssh_host_*_key"),
     *(".netrc", ".npmrc", ".pypirc", ".pgpass", ".git-credentials", ".vault-token", ".my.cnf", ".s3cfg"),
     *("credentials.json", ".credentials.json", "credentials.toml", "client_secret*.json", ".htpasswd"),
     *("service-account*.json", "service_account*.json", "serviceaccount*.json", "*-service-account.json"),
     *("kubeconfig", "*.kubeconfig", "kubeconfig*.yaml", "kubeconfig*.yml"),
+    *("credentials.yml", "credentials.yaml", "key.properties", "keystore.properties", "local.settings.json"),
+    *(".sentryclirc", ".vault_pass", ".vault_pass.txt"),
 )
-SECRET_FOLDERS = frozenset((".ssh", ".gnupg", ".aws", ".azure", ".kube", ".password-store"))
+SECRET_FOLDERS = frozenset((".ssh", ".gnupg", ".aws", ".azure", ".kube", ".password-store", ".secrets"))
 # What is in these decides what git, toh and other agents run later, outside any sandbox.
 AGENT_NAMES = (".toh", ".claude", ".codex", ".agents", ".mcp.json")
 PROTECTED_NAMES = (".git", *AGENT_NAMES)
@@ -68,7 +70,7 @@ _STARTS = tuple(start for start, _ in _ENDING_BY_START)
 _TEMPLATE = r"[._-](example|sample|template|dist|tpl|tmpl)$|^secrets\.(example|sample|template|dist)\.|\.pub$"
 _BACKUP_WORDS = ("bak", "backup", "old", "orig", "save", "copy", "prev", "swo", "swp")
 _BACKUP_ENDINGS = (*_BACKUP_WORDS, *"~_-0123456789")
-_BACKUP = rf"(~|[._-]({'|'.join(_BACKUP_WORDS)}|\d[\d_-]*))$"
+_BACKUP = rf"(~|[._ -]({'|'.join(_BACKUP_WORDS)}|\d[\d_-]*))$"
 SOURCE_CODE = (
     r"(?i)secrets\.(.*\.)?(py[ic]?|[cm]?[jt]sx?|go|rs|rb|java|kt|scala|swift|c|cc|cpp|h|hpp|cs|php|exs?|dart"
     r"|lua|vue|svelte|css|html|mdx?|rst|tf|nix|proto|sql|map|class|o)"
