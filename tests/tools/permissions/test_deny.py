@@ -133,8 +133,15 @@ def test_a_command_rule_covers_other_spellings(workspace, rule, hit, missed):
         ("read:private", ["f=private/a; cat $f", "ls -d pri* | xargs cat", "echo >> private/a"], ["cat $f"]),
         (
             "edit:src/tests",
-            ["echo > src/tests/t", "(cd src && tee tests/t)", "sed -i s/a/b/ src/tests/t", "rm -r src"],
             [
+                "echo > src/tests/t",
+                "(cd src && tee tests/t)",
+                "sed -i s/a/b/ src/tests/t",
+                "rm -r src",
+                "cc a -o src/tests/t",
+            ],
+            [
+                "coverage run src/tests/t; gcc src/tests/t -o t",
                 "cat src/tests/t",
                 "pytest src/tests > log",
                 "python src/tests/t",

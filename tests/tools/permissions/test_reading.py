@@ -40,6 +40,7 @@ if [ -f src/a.py ]; then LC_ALL=C timeout 5 cat src/a.py; fi
 diff -r src <(ls)
 awk '{print ">" $1} NR>5 {exit}' src/a.py
 bash -c 'ls src'
+set -euo pipefail; FILE=src/a.py; sed -n 1,3p "$FILE"; git check-attr -a src/a.py
 date +%F; date -Iseconds; id -un; git symbolic-ref --short HEAD; git diff-index HEAD
 """
 DOES_MORE = r"""

@@ -32,10 +32,27 @@ from toh_cli.tools.permissions.shell_scan import (
     with_folders,
 )
 
-_BUILTINS = frozenset({"echo", "printf", "true", "false", ":", "[", "[[", "test", "read", "exit", "break"})
+_BUILTINS = (
+    "echo",
+    "printf",
+    "true",
+    "false",
+    ":",
+    "[",
+    "[[",
+    "test",
+    "read",
+    "set",
+    "exit",
+    "break",
+    "continue",
+)
 _HARMLESS_WRAPPERS = frozenset({"timeout", "time", "nice", "env", "command", "xargs", "sh", "bash"})
 # Those of a script, and those that only change how text is shown. Any other may choose a program.
-_HARMLESS_VARIABLE = r"(?!\w+\+?=)|([a-z]\w*|LC_\w+|LANG|TZ|IFS|COLUMNS|NO_COLOR)\+?=|\w*PAGER=cat$"
+_HARMLESS_VARIABLE = (
+    r"(?!\w+\+?=)|([a-z]\w*|[A-Z]|FILES?|DIR|ROOT|SRC|BASE|START|END|LINE|PATTERN"
+    r"|LC_\w+|LANG|TZ|IFS|COLUMNS|NO_COLOR)\+?=|\w*PAGER=cat$"
+)
 
 _CUTS_WORDS = r"\$\{\w+[^\w}]|\bIFS=\S|\bxargs\b.* (-d|--delim)"
 # With an object's id, a pattern or one of these options, the paths do not say what git prints.

@@ -32,7 +32,10 @@ from toh_cli.tools.permissions.shell_scan import (
 )
 
 _NAME_NO_FILES = frozenset({"echo", "printf", "cd", "pushd", "test", "[", "[[", "export"})
-_INTERPRETERS = r"python[\d.]*|node|deno|bun|ruby|perl|php|lua"
+_INTERPRETERS = (
+    r"python[\d.]*|coverage|tox|node|tsx|ts-node|deno|bun|ruby|perl|php|lua|java|julia|Rscript|bats"
+)
+_COMPILERS = r"(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|rustc|go run) .*"
 _COPIERS = frozenset({"cp", "rsync", "install", "scp"})
 _CREATORS = _COPIERS | {"touch", "mkdir", "tee", "mv", "ln", "truncate"}
 # These change all that is in a folder.
@@ -405,6 +408,8 @@ def _operands(command: ScannedCommand, arguments: list[str]) -> Iterator[tuple[s
     elif prefix := routine_prefix(line):  # It runs tests or checks, unless it is told to format.
         is_edited = bool(re.search(_REWRITES, line))
         yield from ((each, is_edited) for each in arguments[len(prefix.split()) :])
+    elif re.fullmatch(_COMPILERS, line):
+        yield from ((each, before in ("-o", "--out-dir")) for before, each in pairwise(arguments))
     elif re.fullmatch(_INTERPRETERS, program) or program in SHELLS or program in ("source", "."):
         is_inline = any(re.fullmatch(r"-\w*[ceEipr]\S*|--eval|eval", each) for each in operands[:2])
         code = f"{line if is_inline else ''}\n{command.input}"

@@ -155,7 +155,7 @@ _READERS = {
     "git remote": _Reader("v", "verbose", ".*", "names", max_operands=0),
     "git branch": _Reader("arv", f"{_GIT_REFS} all remotes show-current verbose", ".*", "names", False, 0),
     "git tag": _Reader("ln", _GIT_REFS, ".*", "names", max_operands=0),
-    "git config": _Reader("l", "list get get-all get-regexp local show-origin", ".*", "names", False, 1),
+    "git config": _Reader("l", "list get* local global show-origin", ".*", "names", False, 1),
 }
 FINDS_PROGRAMS = ("which", "type", "command -v")
 _NAMES = _Reader(shows="names")
@@ -164,6 +164,7 @@ _READERS_IN_SANDBOX = {
     **dict.fromkeys(("zcat", "strings", "rev", "expand", "join", "base64"), _Reader(refused="-o|--output")),
     **dict.fromkeys(("uname", "whoami", "id", "nproc", "seq", "sleep", "printenv", *FINDS_PROGRAMS), _NAMES),
     **dict.fromkeys(("git name-rev", "git cherry", "git count-objects", "git submodule status"), _NAMES),
+    **dict.fromkeys(("git check-attr", "git show-branch", "git version", "expr", "free", "lscpu"), _NAMES),
     **dict.fromkeys(("git diff-index", "git diff-files", "git whatchanged"), _GIT_LOG),
     "git symbolic-ref": _Reader(refused="-d|--d.*", shows="names", max_operands=1),
     "date": _Reader("I:d:f:r:", "date= file= reference=", "-s|--s.*", "names"),
