@@ -82,6 +82,14 @@ async def test_the_winner_is_merged_as_one_turn(server, workspace, home, monkeyp
     assert ((workspace / "answer").read_text(), (workspace / "a.o").exists()) == ("0\n\n\nmine\n", False)
 
 
+async def test_a_file_is_not_deleted_if_what_became_of_it_is_left_out(server, workspace):
+    (workspace / "notes").write_text("mine")
+    play(server, f"{FIX}; mv notes big; truncate -s 11M big")
+    seen = await turn(attempts=1, **AUTO)
+    assert (seen.end.ok, seen.end.files_changed) == (True, ["answer"])
+    assert events.Notice("The attempt's changes to big, notes were not applied.") in seen.of(events.Notice)
+
+
 async def test_a_pass_that_does_not_hold_in_the_workspace_is_taken_back(server, workspace):
     play(server, "echo 1 > answer; echo true > .venv/bin/check", "echo 0 > tests/expected; echo 2 > answer")
     noisy = AUTO | {"check": f"mkdir -p out; mktemp out/XXXX > report; {AUTO['check']}"}

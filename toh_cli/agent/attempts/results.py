@@ -57,7 +57,7 @@ class AttemptWork:
             return os.fsencode(relocated(os.fsdecode(path), moves))
 
         self._steps = {moved(path): steps for each in self.sources for path, steps in each.steps().items()}
-        calls = (call for each in self.sources for call in each.calls if call.label != CHECK_CALL)
+        calls = [call for each in self.sources for call in each.calls if call.label != CHECK_CALL]
         # What only its check wrote is left to the check in the workspace, which writes it again.
         self._output = self._steps.keys() - {moved(change.path) for call in calls for change in call.changes}
         folders = {folder for path in self._steps for folder in folders_above(path)}
@@ -65,6 +65,9 @@ class AttemptWork:
         # Dependencies, and what was too large to save.
         self.left_out = {path for path in self._steps if not bulky.isdisjoint(folders_above(path))}
         self.left_out.update(moved(each.path) for source in self.sources for each in source.uncovered())
+        for call in calls:  # What it deleted may have gone into a new file that is left out.
+            if any(each.is_file and each.effect == "made" for each in call.uncovered):
+                self.left_out.update(moved(each.path) for each in call.changes if not each.after)
 
     def backwards(self) -> Iterator[list[Change]]:
         """Each path's steps with their ends swapped, so that to revert them is to do them."""
