@@ -11,6 +11,7 @@ from support.chat_view import MODEL, plain_chat, say, settled, started_chat
 from toh_cli.cli.flags import with_resume_value
 from toh_cli.cli.launch import launch
 from toh_cli.core.errors import TohError
+from toh_cli.core.messages import Text
 from toh_cli.sessions import store
 from toh_cli.tui import ChatStart
 from toh_cli.tui.external import print_farewell
@@ -104,3 +105,31 @@ async def test_backslash_and_enter_make_a_new_line_and_tab_goes_into_a_folder(se
         screen.app.draft = ""
         await screen.type("!ls \\\r-l")
         await screen.shows("› !ls \\\n  -l")
+
+
+async def test_text_that_starts_like_a_command_stays_a_prompt_at_the_start_and_when_recalled(server):
+    server.play(says("ok"), says("ok"))
+    async with plain_chat(first=[Text("!touch made")]) as chat:
+        await settled(chat)
+        chat.submit("/rewind")
+        await chat.view.press("enter")
+        await settled(chat)
+        chat.remember(chat.pastes.tag_for("![badge](a.svg)"))
+        assert (chat.view.draft, chat.history.prompts[-1]) == (" !touch made", " ![badge](a.svg)")
+    assert (len(server.posts), Path("made").exists()) == (1, False)
+
+
+async def test_piped_text_runs_no_command_and_attaches_no_file(server, workspace):
+    server.play(says("ok"))
+    (workspace / "a.txt").write_text("private")
+    start = ChatStart(MODEL, store.new_session(workspace), [Text("/check make @a.txt")], is_piped=True)
+    async with started_chat(start) as chat:
+        await settled(chat)
+    assert server.posts[0].json["messages"][-1]["content"] == " /check make @a.txt"
+
+
+async def test_a_huge_command_is_still_a_command_when_it_is_folded(server):
+    server.play(says("ok"))
+    async with plain_chat(first=[Text("/plan " + "word " * 3000)]) as chat:
+        await settled(chat)
+        assert chat.agent.mode == "plan"

@@ -210,7 +210,13 @@ async def test_a_prompt_typed_after_one_shift_tab_too_many_does_not_confirm_full
 
 
 @pytest.mark.parametrize(
-    ("keys", "draft"), [("/undo\r", "/undo"), ("/undo\rlater\t", "later"), ("later\x1b[15~", "later")]
+    ("keys", "draft"),
+    [
+        ("/undo\r", "/undo"),
+        ("/undo\rlater\t", "later"),
+        ("later\x1b[15~", "later"),
+        ("!ls\r/check make\rlater\t", "later"),
+    ],
 )
 async def test_a_queued_command_does_not_return_to_the_editor_ahead_of_a_prompt(server, keys, draft):
     server.play(ENDLESS)

@@ -46,6 +46,7 @@ class ChatStart(Struct, frozen=True):
     with_picker: bool = False  # Of a session to resume.
     handover: Handover | None = None
     worktree: Worktree | None = None  # The open one that `options["cwd"]` is in.
+    is_piped: bool = False  # Whether the prompt's text came from a pipe, and so is not the user's words.
 
 
 def check_theme(name: str) -> None:

@@ -251,10 +251,7 @@ class Chat:
         return has_stopped
 
     def restore_queue(self, *first: str) -> None:
-        drafts = [*first, *self.agent.clear_queue()]
-        if len(drafts) > 1 or self.view.draft:  # A command would take what follows it for its argument.
-            drafts = [draft for draft in drafts if not self._is_bare_command(draft)]
-        self.restore_drafts(*drafts)
+        self.restore_drafts(*first, *self.agent.clear_queue())
         self.view.redraw()
 
     def shelve_queue(self) -> None:
@@ -264,8 +261,15 @@ class Chat:
 
     def restore_drafts(self, *drafts: str) -> None:
         """Return drafts to the editor, ahead of whatever has been typed since."""
-        if any(drafts):
-            self.view.draft = "\n\n".join(filter(None, (*drafts, self.view.draft)))
+        kept = [*filter(None, drafts)]
+        if (len(kept) > 1 or self.view.draft) and any(map(self.is_command, kept)):
+            kept = [draft for draft in kept if not self.is_command(draft)]  # One would run what follows it.
+            self.flash("Your command is under ↑")
+        if kept:
+            self.view.draft = "\n\n".join(filter(None, (*kept, self.view.draft)))
+
+    def is_command(self, draft: str) -> bool:
+        return draft.startswith("!") or bool(self.commands.parse(draft))
 
     def remember(self, draft: str) -> None:
         """Put a draft in the history. A slow or full disk must not keep it from being sent."""
@@ -406,11 +410,9 @@ class Chat:
             self.view.transcript.follow()
             if is_queued:
                 self.restore_queue()
-            self.restore_drafts("" if self._is_bare_command(draft) else draft)
+            is_bare_command = draft.startswith("/") and self.commands.get(draft[1:].strip())
+            self.restore_drafts("" if is_bare_command else draft)
         self.refresh()
-
-    def _is_bare_command(self, draft: str) -> bool:
-        return draft.startswith("/") and self.commands.get(draft[1:].strip()) is not None
 
     async def _parts(self, draft: str) -> list[UserPart]:
         """An `@` in a long paste, such as a log, names no file."""

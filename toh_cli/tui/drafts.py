@@ -10,6 +10,7 @@ import msgspec
 
 from toh_cli.config.settings import looks_like_key
 from toh_cli.core import paths
+from toh_cli.core.commands import COMMAND_LINE
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Image, Note, Text, UserMessage, UserPart
 from toh_cli.core.storage import PRIVATE, Versioned, locked, read_document, write_atomically
@@ -45,16 +46,21 @@ class PasteStore:
 
     def fold_if_huge(self, prompt: str) -> str:
         """An earlier prompt stays editable, unless it is so long that it would slow the editor."""
-        return self.fold(prompt) if len(prompt) > _MAX_EDITABLE_LENGTH else prompt
+        if len(prompt) <= _MAX_EDITABLE_LENGTH:
+            return prompt
+        call = re.fullmatch(COMMAND_LINE, prompt)
+        return f"/{call[1]} {self.fold(call[2])}" if call and call[2] else self.fold(prompt)
 
     def attach(self, part: Image | Note) -> str:
         tag = self._tag("Image" if isinstance(part, Image) else "File", _name_of(part))
         self._attachments[tag] = part
         return tag
 
-    def draft_of(self, message: UserMessage) -> str:
-        """A draft that sends `message` again. A file that it names with `@` will be read anew."""
-        text = self.fold_if_huge(_ATTACHMENT_TAG.sub("", message.text).strip())
+    def draft_of(self, message: UserMessage, *, as_paste: bool = False) -> str:
+        """A draft that sends `message` again. Unless `as_paste`, files named with `@` are read anew."""
+        text = _ATTACHMENT_TAG.sub("", message.text).strip()
+        text = text if message.text.startswith("/") else _as_prompt(text)
+        text = self.tag_for(text) if as_paste and text else self.fold_if_huge(text)
         tags = [
             self.attach(part)
             for part in message.content
@@ -62,11 +68,12 @@ class PasteStore:
             and (name := _name_of(part))
             and not re.search(f"@[\"']?{re.escape(name)}", text)
         ]
-        return " ".join([text, *tags]).lstrip()
+        return " ".join(filter(None, (text, *tags)))
 
     def unfold(self, draft: str) -> str:
         """The draft with its pastes in place. An attachment's tag stays, as its name in the prompt."""
-        return TAG.sub(lambda tag: self._pastes.get(tag[0], tag[0]), draft)
+        text = TAG.sub(lambda tag: self._pastes.get(tag[0], tag[0]), draft)
+        return _as_prompt(text) if TAG.match(draft) else text
 
     def attached_to(self, draft: str) -> list[UserPart]:
         return [
@@ -76,6 +83,11 @@ class PasteStore:
     def _tag(self, kind: str, name: str) -> str:
         number = len(self._pastes if kind == "Paste" else self._attachments) + 1
         return f"[{kind} {number}: {one_line(re.sub(r'[][]', '', name), _MAX_NAME_LENGTH)}]"
+
+
+def _as_prompt(text: str) -> str:
+    """So that it does not run as a command, as a README that starts with `![badge]` would."""
+    return f" {text}" if text.startswith(("!", "/")) else text
 
 
 def _name_of(part: Image | Note) -> str:

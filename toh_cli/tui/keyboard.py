@@ -152,7 +152,7 @@ class Keyboard:
         elif not question.points_at_draft or (is_typed_answer and not question.is_optional):
             question.point_at_typed_choice()
             self._chat.status.flash(_TOO_SOON)
-        elif is_deliberate and question.answer_with and draft.strip() and not self._is_command(draft):
+        elif is_deliberate and question.answer_with and draft.strip() and not self._chat.is_command(draft):
             question.press("enter")
             self._clear_draft(draft)
         else:
@@ -161,9 +161,6 @@ class Keyboard:
             self._editor.draft = ""
         question.delay.restart()
         self._after_answer = question.delay if question.answer.done() else None
-
-    def _is_command(self, draft: str) -> bool:
-        return draft.startswith("!") or bool(self._chat.commands.parse(draft))
 
     async def _press_at_draft(self, event: events.Key) -> None:
         key = event.key

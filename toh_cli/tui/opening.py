@@ -47,7 +47,7 @@ async def begin(chat: Chat) -> None:
     chat.enqueue(partial(_prepare, chat))
     await asyncio.sleep(0)  # It leaves the queue now, so that an early Esc does not clear it away.
     message = UserMessage(tuple(chat.start.prompt))
-    draft = chat.pastes.draft_of(message)
+    draft = chat.pastes.draft_of(message, as_paste=chat.start.is_piped)
     if message.text:
         chat.remember(draft)
         chat.submit(draft)
