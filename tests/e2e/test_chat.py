@@ -93,6 +93,16 @@ def test_the_first_frame_shows_typing_and_loses_none_of_it_even_to_a_signal(serv
     assert terminal.output.count(b"\x1b[?1049h") == 1
 
 
+def test_a_start_that_fails_gives_back_what_was_typed(workspace):
+    with Terminal(*DEEPSEEK, "--add-dir", "gone", command=(sys.executable, "-c", HELD)) as terminal:
+        terminal.expect("describe a change")
+        terminal.type("a thoughx\x7ft\x1b[200~\rpasted\x1b[201~")
+        terminal.expect("a thought")
+        (workspace / "go").touch()
+        assert terminal.wait() == 2
+    assert b"a thought\r\npasted" in terminal.output.partition(LEAVE_SCREEN)[2]
+
+
 def test_the_first_frame_has_a_cursor_without_colours_and_follows_a_resize(monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1")
     with Terminal(*DEEPSEEK, command=(sys.executable, "-c", HELD)) as terminal:

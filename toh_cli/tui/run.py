@@ -147,11 +147,13 @@ class FirstFrame:
         self._draw(_ENTER)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         self.stop_reading()
         with suppress(OSError, termios.error):  # The terminal may be gone.
             termios.tcsetattr(_STDIN, termios.TCSANOW, self.shell_mode)
             os.write(1, _LEAVE.encode())
+            if failure and (typed := printable(_as_text(b"".join(self._bursts))).strip()):
+                print(f"You had typed: {typed}", file=sys.stderr)
 
     def stop_reading(self) -> list[bytes]:
         """Returns all that was typed, with a pause between each part and the next."""
@@ -197,8 +199,12 @@ def _styled(row: Row) -> str:
 
 
 def plain_draft(typed: bytes) -> str:
+    return _as_text(_PLAIN_TYPING.findall(typed)[0])
+
+
+def _as_text(typed: bytes) -> str:
     draft = ""
-    for character in _PLAIN_TYPING.findall(typed)[0].decode(errors="ignore"):
+    for character in typed.decode(errors="ignore").replace("\r", "\n"):
         draft = draft[:-1] if character == "\x7f" else draft + character
     return draft
 
