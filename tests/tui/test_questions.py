@@ -151,7 +151,7 @@ async def test_a_rule_lasts_for_the_session_or_is_saved_and_can_be_removed(serve
             " ".join(row.split()) for row in (await chat.view.question()).split("\n") if ":" in row
         )
         assert allowed.endswith("saved for this project" if is_saved else "for this session")
-        assert denied == "bash:rm * from the command line"
+        assert denied == "bash:rm * for this session"
         await chat.view.press("enter", "y", "escape")
         assert "Removed: bash:touch" in await settled(chat)
         assert ([rule.text for rule in chat.agent.rules()], saved_rules(workspace)) == (["bash:rm *"], [])

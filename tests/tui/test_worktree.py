@@ -3,7 +3,7 @@
 from contextlib import asynccontextmanager
 
 import pytest
-from support.chat import says
+from support.chat import call, calls, says
 from support.chat_view import plain_chat, say, settled, started_chat
 
 from toh_cli.core.git import run_git
@@ -41,6 +41,17 @@ async def test_what_commands_have_set_holds_there(server, workspace, configure, 
         agent = moved.agent
         assert (moved.root.name, agent.mode, agent.check, agent.added_dirs) == ("fix", "plan", check, folders)
         assert [rule.text for rule in agent.rules()] == ["bash:make"]
+
+
+async def test_what_was_allowed_for_this_session_is_not_asked_again_there(server):
+    server.play(*[calls(call("bash", command="touch made")), says("Done.")] * 2)
+    async with plain_chat(mode="ask") as chat:
+        chat.submit("go")
+        await chat.view.answer("s")
+        await say(chat, "/worktree fix")
+    async with moved_from(chat) as moved:
+        await say(moved, "again")
+        assert (moved.root / "made").exists()
 
 
 async def test_what_is_queued_behind_it_runs_there_and_the_draft_stays(server, workspace):

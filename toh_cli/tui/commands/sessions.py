@@ -204,11 +204,12 @@ async def worktree(chat: Chat, typed: str) -> None:
 def _options_now(chat: Chat) -> Options:
     """Those of the start, as commands have changed them since."""
     agent = chat.agent
+    allowed = (rule for rule in agent.rules() if rule.effect == "allow")
     options = agent.options | Options(
         provider=None,
         check=None,
         add_dir=[folder for folder in agent.added_dirs if folder.is_dir()],
-        allow=[rule.text for rule in agent.rules() if (rule.effect, rule.source) == ("allow", "flag")],
+        allow=[rule.text for rule in allowed if rule.source in ("flag", "session")],
     )
     if agent.mode != "plan":
         options["mode"] = agent.mode
