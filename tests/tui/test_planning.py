@@ -69,6 +69,21 @@ async def test_questions_take_a_choice_several_choices_and_words(server):
     assert answers == ["Answer: Redis", "Answer: Lint; Tests; and a demo", "Answer: cache"]
 
 
+async def test_the_markdown_of_questions_and_plans_is_drawn_and_names_keep_their_marks(server):
+    choices = [{"label": "**All** of src/**/*.py", "description": "Not `a.py`"}, {"label": "__init__.py"}]
+    ask = call("ask_user_question", questions=[{"question": "Which **`x` files**?", "options": choices}])
+    server.play(calls(ask, call("exit_plan_mode", plan="**Goal:** `a`\n\n- **b**")), says("Done."))
+    async with chat_screen((80, 40), typed=b"/plan go\r") as screen:
+        await screen.shows("Which x files?\n\n❯ 1  All of src/**/*.py\n     Not a.py\n  2  __init__.py")
+        await screen.type("1\r")
+        await screen.shows("Carry out this plan?")
+        await screen.type("n\r\x0f")
+        await screen.shows("Done.")
+        await screen.shows("exit_plan_mode Goal: a … · sent back")
+        await screen.shows("• b")
+        assert "**" not in screen.text().replace("src/**/", "")
+
+
 async def test_an_early_enter_approves_no_plan_and_escape_keeps_planning(server, enter_delay):
     enter_delay(1000)
     server.play(calls(call("exit_plan_mode", plan="Step one")))

@@ -19,8 +19,8 @@ from toh_cli.render.formatting import (
     is_command,
     tool_for,
 )
-from toh_cli.render.markdown import parse_markdown
-from toh_cli.render.markdown.blocks import link_style
+from toh_cli.render.markdown import AnswerBlock
+from toh_cli.render.markdown.blocks import inline_spans, link_style
 from toh_cli.render.rows import (
     ACCENT,
     BAD,
@@ -85,6 +85,10 @@ class ToolCallBlock(Block, frozen=True):
         return tool_for(self.call.name).result_view if is_good else "folded"
 
     @property
+    def _is_markdown(self) -> bool:
+        return tool_for(self.call.name).result_view == "markdown"
+
+    @property
     def _is_users(self) -> bool:
         return self.call.id.startswith(USER_CALL_PREFIX)
 
@@ -99,7 +103,7 @@ class ToolCallBlock(Block, frozen=True):
         elif is_command(self.call):
             yield from _command_rows(mark, self.call.name, subject, self._summary(), width, expanded)
         else:
-            is_whole = expanded and self._result_view != "markdown"  # That result repeats the subject.
+            is_whole = expanded and not self._is_markdown  # Then the subject is among the details.
             yield from _headline(mark, self.call.name, subject, self._summary(), width, is_whole)
         if expanded or self._has_details:
             yield from self._details(width, expanded)
@@ -139,11 +143,9 @@ class ToolCallBlock(Block, frozen=True):
         elif result and result.sources:
             yield from _source_rows(result.sources, width, expanded)
         elif result and self._result_view == "markdown":
-            yield from (
-                row for block in parse_markdown(result.shown, INDENT) for row in block.rows(width, expanded)
-            )
+            yield from AnswerBlock(result.shown).rows(width, expanded)
         elif result and self._result_view == "text":
-            yield from wrap([literal(result.shown)], width, _BAR, _BAR)
+            yield from wrap(inline_spans(result.shown), width, _BAR, _BAR)
         else:
             if expanded or not result:
                 yield from last_lines("\n".join(self.steps), _STEP_ROWS, width, expanded)
@@ -153,6 +155,8 @@ class ToolCallBlock(Block, frozen=True):
             else:
                 limit, style = (_USER_OUTPUT_ROWS, PLAIN) if self._is_users else (_OUTPUT_ROWS, MUTED)
                 yield from last_lines(result.shown if result else self.output, limit, width, expanded, style)
+            if expanded and self._is_markdown:
+                yield from AnswerBlock(call_subject(self.call)).rows(width, expanded)
 
 
 class SearchBlock(Block, frozen=True):

@@ -1,5 +1,6 @@
 """The tools that wait for the user: `ask_user_question` and `exit_plan_mode`. Neither has a time limit."""
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Annotated
 
@@ -13,10 +14,17 @@ from toh_cli.tools.tool import MAX_OUTPUT_BYTES, Tool, ToolContext
 
 _STRING = {"type": "string"}
 _SKIPPED = "(skipped)"
+_CODE_OR_BOLD = r"`(.+?)`|\*\*(?![\s/])(.+?)\*\*"
 
 
 def _list_of(properties: Json, *required: str) -> Json:
     return {"type": "array", "items": {"type": "object", "properties": properties, "required": [*required]}}
+
+
+def _as_title(markdown: str) -> str:
+    """With its first line as plain text, since every front end shows that in the call's row."""
+    first, line_break, rest = markdown.lstrip("# \n").rstrip().partition("\n")
+    return re.sub(_CODE_OR_BOLD, lambda span: span[1] or span[2].replace("`", ""), first) + line_break + rest
 
 
 class QuestionArguments(Struct):
@@ -48,7 +56,7 @@ class AskUserQuestionTool(Tool[QuestionArguments]):
     def subject(cls, arguments: Json) -> str:
         listed = questions if isinstance(questions := arguments.get("questions"), list) else [arguments]
         topics = (each.get("header") or each.get("question", "") for each in listed if isinstance(each, dict))
-        return ", ".join(map(as_text, topics))
+        return ", ".join(_as_title(as_text(topic)) for topic in topics)
 
     async def run(self, arguments: QuestionArguments, context: ToolContext) -> ToolResult:
         questions = context.workspace.redactor.redact_content(arguments.questions)
@@ -80,7 +88,7 @@ class ExitPlanModeTool(Tool[PlanArguments]):
 
     @classmethod
     def subject(cls, arguments: Json) -> str:
-        return as_text(arguments.get("plan", "")).lstrip("# \n").rstrip()
+        return _as_title(as_text(arguments.get("plan", "")))
 
     async def run(self, arguments: PlanArguments, context: ToolContext) -> ToolResult:
         if not context.permissions.is_planning:

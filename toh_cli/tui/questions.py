@@ -22,12 +22,13 @@ from toh_cli.render.approval import (
     choices_for,
     feedback_in,
 )
-from toh_cli.render.markdown import AnswerBlock
-from toh_cli.render.rows import ACCENT, GOOD, MUTED, STRONG, Row, literal, width_of, wrap
+from toh_cli.render.markdown import AnswerBlock, plain_text
+from toh_cli.render.markdown.blocks import inline_spans
+from toh_cli.render.rows import ACCENT, GOOD, MUTED, Row, width_of, wrap
 from toh_cli.tools.permissions.rules import parse_rule
 from toh_cli.tui.chat import Chat
 from toh_cli.tui.dialogs import Body, Layout, MenuItem, Question, TextPrompt
-from toh_cli.tui.drawing import Listing, TextBlock, choice_style, pointer
+from toh_cli.tui.drawing import Listing, choice_style, pointer
 from toh_cli.tui.external import edit_text
 
 _AUTO_OFFER = (
@@ -152,7 +153,7 @@ class ChoiceQuestion(Question[list[str]]):
         items = [MenuItem(str(n), each.label, [each.label]) for n, each in enumerate(question.options, 1)]
         super().__init__(
             " · ".join(filter(None, (title, one_line(question.header, 30)))),
-            [TextBlock(question.question, STRONG)],
+            [AnswerBlock(question.question)],
             items,
             answer_with=lambda draft: [*dict.fromkeys([*self._ticked_labels, *question.read(words(draft))])],
         )
@@ -199,14 +200,14 @@ class ChoiceQuestion(Question[list[str]]):
         margin = [*pointer(is_pointed), Segment(f"{index + 1}  ", ACCENT)]
         if self._question.multi_select:
             margin.append(Segment("[x] ", GOOD) if index in self._ticked else Segment("[ ] ", MUTED))
-        rows = wrap([literal(option.label, choice_style(is_pointed))], width, margin)
+        rows = wrap(inline_spans(option.label, choice_style(is_pointed)), width, margin)
         if option.description:
-            rows += wrap([literal(option.description, MUTED)], width, [Segment(" " * width_of(margin))])
+            rows += wrap(inline_spans(option.description, MUTED), width, [Segment(" " * width_of(margin))])
         return rows[: self._max_rows if is_pointed else 1] if self._max_rows else rows
 
 
 async def ask_questions(chat: Chat, request: QuestionRequest) -> Answers:
-    chat.view.ring(request.questions[0].question)
+    chat.view.ring(plain_text(request.questions[0].question))
     await chat.view.typing_pause()
     questions, answers = request.questions, list[list[str]]()
     while (done := len(answers)) < len(questions):

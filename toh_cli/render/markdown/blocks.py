@@ -115,6 +115,8 @@ def inline_spans(source: str, base: Style = PLAIN, links: Links = ()) -> Spans:
                 # The label can say anything, so where the link leads is shown too.
                 if address.removeprefix("mailto:") not in ("", text_of(spans[link_start:])):
                     spans.append(literal(f" ({address})", MUTED))
+            case "strong_open" | "strong_close" if token.markup == "__":  # As in __init__.py.
+                spans.append(Segment(token.markup, stack[-1]))
             case "strong_close" | "em_close" | "s_close":
                 stack.pop()
             case opening:
