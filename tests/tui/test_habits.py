@@ -28,6 +28,15 @@ async def test_quitting_prints_the_last_exchange_and_the_totals(server, capsys):
     assert totals.startswith("Session total: 150 in (60% cached) · 30 out · ")
 
 
+async def test_the_last_reply_is_copied_and_printed_after_a_compaction(server, capsys):
+    server.play(says("The answer."), says("A summary."))
+    async with plain_chat() as chat:
+        for draft in ("go", "/compact", "/copy"):
+            await say(chat, draft)
+    print_farewell(chat.agent.session, chat.agent.redactor, False)
+    assert (chat.view.copied, "The answer." in capsys.readouterr().out) == (["The answer."], True)
+
+
 @pytest.mark.parametrize(
     ("line", "meant"),
     [

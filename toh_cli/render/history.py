@@ -18,7 +18,7 @@ from toh_cli.core.messages import (
     ToolResult,
     UserMessage,
 )
-from toh_cli.sessions.session import Summary
+from toh_cli.sessions.session import Session, Summary
 
 
 class Step(NamedTuple):
@@ -70,6 +70,24 @@ def sections(messages: Iterable[Message | Summary]) -> Iterator[Section]:
                 yield Section("summary", "Compacted to this summary", parts_of(step))
             else:
                 yield Section("prompt", "You", parts_of(step))
+
+
+def recent_messages(session: Session) -> Iterable[Message]:
+    """They end with the last reply. The log is read only if a summary has replaced that."""
+    has_reply = any(isinstance(message, AssistantMessage) for message in session.context)
+    return session.history() if session.inherited and not has_reply else session.context
+
+
+def last_exchange(session: Session) -> list[Message]:
+    """The last prompt, the last reply to it, and what followed."""
+    exchange: list[Message] = []
+    for message in recent_messages(session):
+        if isinstance(message, UserMessage) and message.text:
+            exchange.clear()
+        elif isinstance(message, AssistantMessage):
+            del exchange[1:]
+        exchange.append(message)
+    return exchange
 
 
 def parts_of(step: Step) -> Iterator[Part]:

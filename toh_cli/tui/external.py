@@ -14,11 +14,11 @@ from rich.console import Console
 from rich.segment import Segments
 
 from toh_cli.core.errors import TohError
-from toh_cli.core.messages import AssistantMessage, UserMessage
 from toh_cli.core.paths import editor_command
 from toh_cli.core.secrets import Redactor
 from toh_cli.render.feed import blocks_of
 from toh_cli.render.formatting import format_totals
+from toh_cli.render.history import last_exchange
 from toh_cli.render.notices import NoticeBlock, Thought
 from toh_cli.render.rows import MUTED, Block, rows_of, segments_of
 from toh_cli.sessions.session import Session
@@ -65,12 +65,7 @@ async def print_and_wait(blocks: Sequence[Block]) -> None:
 
 def print_farewell(session: Session, redactor: Redactor, cost_is_estimate: bool) -> None:
     """The last prompt, the last reply to it and the session's totals, since the chat's screen is gone."""
-    messages, usage = session.context, session.usage
-    asked = max(
-        (at for at, each in enumerate(messages) if isinstance(each, UserMessage) and each.text), default=0
-    )
-    replies = (at for at, each in enumerate(messages) if isinstance(each, AssistantMessage) and at > asked)
-    exchange = redactor.redact_content([messages[asked], *messages[max(replies, default=len(messages)) :]])
+    exchange, usage = redactor.redact_content(last_exchange(session)), session.usage
     blocks = [block for block in blocks_of(exchange) if not isinstance(block, Thought)]
     totals = format_totals(usage, session.cost, cost_is_estimate)
     _print([*blocks, NoticeBlock(f"Session total: {totals}")] if usage.prompt else blocks)

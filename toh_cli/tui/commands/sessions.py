@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
-from itertools import takewhile
 
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import AssistantMessage, Message, UserMessage
@@ -14,6 +13,7 @@ from toh_cli.core.paths import working_folder
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import one_line, plural
 from toh_cli.render.export import save_export
+from toh_cli.render.history import last_exchange, recent_messages
 from toh_cli.render.markdown import AnswerBlock
 from toh_cli.render.notices import NoticeBlock, PromptBlock
 from toh_cli.render.rows import Row, rows_of
@@ -100,21 +100,20 @@ class SessionPicker(Picker[SessionInfo]):
 
 def _preview(redactor: Redactor, info: SessionInfo, width: int) -> list[Row]:
     try:
-        newest_first = store.read_session(info).context[::-1]
+        exchange = last_exchange(store.read_session(info))
     except (TohError, OSError) as error:
         return rows_of([TextBlock(str(error))], width)
-    prompt = next((each for each in newest_first if isinstance(each, UserMessage) and each.text), None)
-    reply = _last_reply(takewhile(lambda each: each is not prompt, newest_first))
+    prompt = next((each.text for each in exchange if isinstance(each, UserMessage)), "")
     blocks = [
-        PromptBlock(one_line(redactor.redact(prompt.text if prompt else ""), _MAX_PROMPT_PREVIEW)),
-        AnswerBlock(redactor.redact(reply)[:_MAX_REPLY_PREVIEW]),
+        PromptBlock(one_line(redactor.redact(prompt), _MAX_PROMPT_PREVIEW)),
+        AnswerBlock(redactor.redact(_last_reply(exchange))[:_MAX_REPLY_PREVIEW]),
     ]
     return rows_of(blocks, width)
 
 
-def _last_reply(newest_first: Iterable[Message]) -> str:
-    replies = (each.text for each in newest_first if isinstance(each, AssistantMessage))
-    return next(filter(str.strip, replies), "")
+def _last_reply(messages: Iterable[Message]) -> str:
+    replies = [each.text for each in messages if isinstance(each, AssistantMessage) and each.text.strip()]
+    return replies[-1] if replies else ""
 
 
 def _age(moment: float) -> str:
@@ -140,7 +139,7 @@ async def rename(chat: Chat, title: str) -> None:
 
 
 async def copy(chat: Chat, which: str) -> None:
-    if not (reply := _last_reply(reversed(chat.agent.session.context))):
+    if not (reply := _last_reply(recent_messages(chat.agent.session))):
         chat.flash("There is no reply to copy yet")
     elif text := await _code_block(chat, reply, which) if which else reply:
         chat.view.copy(text)
@@ -176,7 +175,7 @@ async def export(chat: Chat, name: str) -> None:
         return
     name = name.strip("\"'") or f"toh-{session.id}.md"
     path = chat.root / os.path.expanduser(name)
-    if not path.exists() or await chat.confirm("Export", [f"{name} exists."], "Replace it"):
+    if not path.is_file() or await chat.confirm("Export", [f"{name} exists."], "Replace it"):
         await asyncio.to_thread(save_export, session, path, chat.agent.redactor)
         chat.note(f"Exported to {name}")
 
