@@ -47,6 +47,7 @@ async def checkpoints(chat: Chat, _: str) -> None:
             one_line(", ".join(each.files), 200),
             time.strftime("%b %d %H:%M", time.localtime(each.time)),
             keywords=each.id,
+            is_exact=True,
         )
         for each in await asyncio.to_thread(history.list_checkpoints, root)
     ]
