@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 
+import pytest
 from support.chat import call, calls, delta, results, says
 from support.chat_screen import chat_screen
 from support.chat_view import plain_chat, say, settled
@@ -15,7 +16,8 @@ def options(*labels):
     return [{"label": label, "description": f"All about {label}. " * 12} for label in labels]
 
 
-async def test_a_plan_is_sent_back_edited_and_approved(server, monkeypatch):
+@pytest.mark.parametrize("edit", ["e\r", "\x07"])
+async def test_a_plan_is_sent_back_edited_and_approved(server, monkeypatch, edit):
     monkeypatch.setenv("VISUAL", "sh -c 'echo Step two >> \"$0\"'")
     propose = calls(call("exit_plan_mode", plan="# Step one\n\n"))
     server.play(propose, propose, says("Done."))
@@ -29,7 +31,7 @@ async def test_a_plan_is_sent_back_edited_and_approved(server, monkeypatch):
         await screen.shows("─ Send the plan back with this ─")
         await screen.type("\r")
         await until(lambda: len(server.posts) == 2 and screen.app.dock.question)
-        await screen.type("e\r")
+        await screen.type(edit)
         await screen.shows("Carry out your edited plan?")
         await screen.type("y\r")
         await screen.shows("Done.")
@@ -128,6 +130,16 @@ async def test_a_side_question_covers_an_approval_and_escape_cancels_only_it(ser
         await screen.shows("Done.")
         assert "It makes" not in screen.text() + str(server.posts[-1].json)
     assert (workspace / "made").exists()
+
+
+async def test_a_side_question_attaches_the_files_that_it_names(server, workspace):
+    (workspace / "a.py").write_text("the_content")
+    server.play(says("Yes."))
+    async with plain_chat() as chat:
+        chat.submit("/btw is @a.py like @b.py")
+        assert "b.py (not found, not attached)" in await chat.view.question()
+        await until(lambda: server.posts)
+    assert "the_content" in server.posts[0].json["messages"][-1]["content"]
 
 
 async def test_planning_with_attempts_on_says_how_to_turn_them_off(server):

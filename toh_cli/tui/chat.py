@@ -283,6 +283,14 @@ class Chat:
         if self.history.add(self.agent.redactor.redact(self.pastes.unfold(draft))):
             self.tasks.start(save())
 
+    async def parts_of(self, draft: str) -> list[UserPart]:
+        """Its text, then its attachments. An `@` in a long paste, such as a log, names no file."""
+        text = self.pastes.unfold(draft)
+        mentioned = await attach_files(draft, self.root, deny=self.agent.options.get("deny") or ())
+        files = [*self.pastes.attached_to(text), *mentioned, *await self._resources(draft)]
+        unique = {part.id if isinstance(part, Image) else part: part for part in files}
+        return [Text(text), *unique.values()]
+
     # Turns and sessions
 
     async def send(self, draft: str) -> None:
@@ -290,7 +298,7 @@ class Chat:
         if not await self.offer_setup():
             self.restore_queue(draft)
             return
-        parts = await self._parts(draft)
+        parts = await self.parts_of(draft)
         self.mention_other_toh()
         self.view.transcript.add_user(UserMessage(tuple(parts)))
         await self._run_prompt(self.agent.run(parts), draft)
@@ -414,14 +422,6 @@ class Chat:
             self.restore_drafts("" if is_bare_command else draft)
         self.refresh()
 
-    async def _parts(self, draft: str) -> list[UserPart]:
-        """An `@` in a long paste, such as a log, names no file."""
-        text = self.pastes.unfold(draft)
-        mentioned = await attach_files(draft, self.root, deny=self.agent.options.get("deny") or ())
-        files = [*self.pastes.attached_to(text), *mentioned, *await self._resources(draft)]
-        unique = {part.id if isinstance(part, Image) else part: part for part in files}
-        return [Text(text), *unique.values()]
-
     async def _resources(self, draft: str) -> list[UserPart]:
         reading = asyncio.ensure_future(self.agent.attach_resources(draft))
         if (await asyncio.wait([reading], timeout=_UNSEEN_WAIT))[0]:
@@ -445,7 +445,7 @@ class Chat:
 
     async def _steer(self, draft: str) -> None:
         async with self._steering_order:
-            parts = await self._parts(draft)
+            parts = await self.parts_of(draft)
         if not self.agent.steer(parts, label=draft):  # The turn ended while the files were read.
             self.enqueue(partial(self.send, draft), draft)
 

@@ -250,4 +250,5 @@ def _plan_question(chat: Chat, plan: str, *, is_edited: bool) -> Question[PlanRe
         answer_with=lambda draft: PlanResponse(None, plan, feedback_in(words_of(chat, draft))),
     )
     question.placeholder, question.draft_label = "Or type what to change", "Send the plan back with this"
+    question.keys["ctrl+g"] = partial(question.close, "e")
     return question

@@ -8,10 +8,13 @@ from rich.segment import Segment
 
 from toh_cli.agent.agent import Agent
 from toh_cli.core import events
+from toh_cli.core.errors import TohError
+from toh_cli.core.messages import Image, UserMessage, UserPart
 from toh_cli.core.text import one_line
 from toh_cli.render.calls import ToolCallBlock
 from toh_cli.render.feed import blocks_of
 from toh_cli.render.markdown import AnswerBlock
+from toh_cli.render.notices import user_blocks
 from toh_cli.render.rows import MUTED, STRONG, Block, Row, rows_of
 from toh_cli.tools.jobs import JobInfo
 from toh_cli.tools.task import SubagentInfo
@@ -125,9 +128,9 @@ class SideAnswer(Pager):
 
     is_animated = True
 
-    def __init__(self, question: str) -> None:
-        self._question = TextBlock(one_line(question, 200), STRONG)
-        super().__init__("Side question", [self._question])
+    def __init__(self, question: str, files: Sequence[UserPart]) -> None:
+        self._question = [TextBlock(one_line(question, 200), STRONG), *user_blocks(UserMessage((*files,)))]
+        super().__init__("Side question", self._question)
         self.hints = {"Esc": "cancel"}
         self._text = ""
 
@@ -153,12 +156,16 @@ class SideAnswer(Pager):
 
     def _set_text(self, text: str) -> None:
         self._text = text
-        self.body.replace([self._question, AnswerBlock(text)] if text.strip() else [self._question])
+        self.body.replace([*self._question, AnswerBlock(text)] if text.strip() else self._question)
 
 
 async def btw(chat: Chat, typed: str) -> None:
-    dialog = SideAnswer(typed)
-    answering = asyncio.ensure_future(chat.agent.btw(chat.pastes.unfold(typed), dialog.show))
+    parts = await chat.parts_of(typed)
+    texts = [part.text for part in parts if not isinstance(part, Image)]
+    if len(texts) < len(parts):
+        raise TohError("USAGE", "/btw takes no images.", "Ask it as a prompt.")
+    dialog = SideAnswer(typed, parts[1:])
+    answering = asyncio.ensure_future(chat.agent.btw("\n\n".join(texts), dialog.show))
     answering.add_done_callback(dialog.finish)
     try:
         await chat.view.open(dialog)
