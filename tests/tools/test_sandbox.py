@@ -428,6 +428,13 @@ async def test_a_command_that_only_reads_can_write_nothing_and_sees_no_secret(
 
 
 @needs_sandbox
+@linux_only
+async def test_a_command_that_only_reads_has_room_for_its_temp_files(open_tools):
+    command = "seq 9999 | sort -n -S 1k | tac | head -1"
+    assert (await open_tools("ask")("bash", command=command)).output == "9999"
+
+
+@needs_sandbox
 @pytest.mark.parametrize("mode", ["read-only", "auto"])
 async def test_a_command_that_only_reads_does_not_leave_the_sandbox_unasked(open_tools, workspace, mode):
     make_files(workspace, {".env": "OWNER=alice"})

@@ -114,6 +114,7 @@ async def test_a_search_that_is_spelled_amiss_works_or_says_why(tools, workspace
     make_files(workspace, {"source/a.c": "f(x)\n", "source/a.h": "f(x)\n", "source/a.o": "f(x)\n"})
     assert await output(tools, "grep", "f", glob="*.c, *.h") == "source/a.c:1:f(x)\nsource/a.h:1:f(x)"
     assert await output(tools, "grep", "f", path="source/*.c") == "source/a.c:1:f(x)"
+    assert await output(tools, "grep", "f", path="source/a.c", glob="*.h") == "source/a.c:1:f(x)"
     assert "`a|b`" in await output(tools, "grep", r"f\|g")
     for name in ("grep", "find"):
         assert (await output(tools, name, "f", path="sources")).endswith("Did you mean source?")
@@ -127,6 +128,7 @@ async def test_commas_separate_globs_and_each_can_be_negated(tools, workspace):
         "!*.go,!lib": "b,c.md",
         "b,c.md": "b,c.md",
         "**/deep": "lib/deep/d.go",
+        "*.@(md|rst)": "b,c.md",
     }
     assert {glob: (await output(tools, "find", glob)).replace("\n", " ") for glob in expected} == expected
 

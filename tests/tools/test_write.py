@@ -102,6 +102,7 @@ async def test_the_owner_is_kept(tools, workspace):
         ("cd src && echo --- && cat -n *.txt", True),
         ("nl src/a.txt | head -50", True),
         ("cat > src/a.txt <<'EOF'\nown\nEOF", True),
+        ("printf x > b; cat b src/a.txt", True),
         ("cat src/a.txt | head -1", False),
         ("cat src/a.txt > /dev/null", False),
         ("cat src/a.txt; seq 2 >> src/a.txt", False),

@@ -29,7 +29,7 @@ def search_glob_matches(pattern: str, path: str) -> bool:
 
 def required_text(pattern: str) -> str:
     """Some text, possibly none, that is in every path which `search_glob_matches`."""
-    has_choices = re.search(r"[\[{, \\]", pattern)
+    has_choices = re.search(r"[\[{|, \\]", pattern)
     return "" if has_choices else max(re.findall(r"\.?[\w-]+", pattern), key=len, default="")
 
 
@@ -39,6 +39,7 @@ def _widen(pattern: str) -> str:
         pattern = f"{{{re.sub('[, ]+', ',', pattern)}}}"
     pattern = re.sub(r"\\([][() ])", r"\1", pattern)
     pattern = re.sub(r"\.\{(\w+)\}", r".\1", pattern)
+    pattern = re.sub(r"[@+]?\((\w+(\|\w+)+)\)", lambda found: f"{{{found[1].replace('|', ',')}}}", pattern)
     pattern = re.sub(r"\*\*(?=\.)", "**/*", pattern)
     # Brackets are a set of characters, or part of a name such as `[id]` or `[[...slug]]`.
     pattern = re.sub(

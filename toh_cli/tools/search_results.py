@@ -75,7 +75,7 @@ async def grep(context: ToolContext, start: str, query: Query) -> ToolResult:
     is_glob = "*" in start and not (query.glob or os.path.lexists(context.resolve(start)))
     start, glob = _split_glob(context, ".", start) if is_glob else _split_glob(context, start, query.glob)
     path = await _require_place(start, context, may_be_file=True)
-    folder, only = (path, "") if path.is_dir() else (path.parent, path.name)
+    folder, only, glob = (path, "", glob) if path.is_dir() else (path.parent, path.name, "")
     query = query._replace(glob=glob, context=min(max(query.context, 0), _MAX_CONTEXT), in_binary=bool(only))
     searcher = Searcher(folder, context.cwd, everything=bool(only))
     passes_glob = _glob_filter(glob, folder, context)

@@ -29,13 +29,15 @@ class PrintedFiles:
 
     def seen_in(self, output: str) -> dict[str, str]:
         """Digests, by real path. The text must be there as it is now, so a cut or a mask rules it out."""
-        seen, output = {}, output.replace("\ufeff", "")
+        seen, output, start = {}, output.replace("\ufeff", ""), "\n"
         for path in self._paths:
             with suppress(OSError, ToolError, UnicodeError):
                 with open_regular(path) as file:
                     data = file.read(2 * MAX_OUTPUT_BYTES)
-                text = data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
-                is_shown = any(f"\n{text}\n" in f"\n{view}\n" for view in self._views(output))
+                # After a file that lacks its last break, what is printed next goes on in the same line.
+                end = "\n" * data.endswith(b"\n")
+                text = start + data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n") + end
+                is_shown, start = any(text in f"\n{view}\n" for view in self._views(output)), end
                 if is_shown and len(data) < 2 * MAX_OUTPUT_BYTES:
                     seen[str(path)] = digest(data)
         return seen

@@ -11,9 +11,10 @@ SECRET = """
     AuthKey_1.p8 site.key.bak site.pem.old site.key~ id_rsa_old id_ed25519.2024-01-02 a.tfstate.backup .env~
     credentials.yml key.properties .secrets .vault_pass
 """
-ORDINARY = (
-    ".env.example .env-sample secrets.example.yaml id_rsa.pub main.py.bak keys.txt environment.yml 2024"
-)
+ORDINARY = """
+    .env.example .env-sample secrets.example.yaml id_rsa.pub main.py.bak keys.txt environment.yml 2024
+    cacert.pem
+"""
 
 
 def test_secret_names_cover_their_backups_and_leave_templates():

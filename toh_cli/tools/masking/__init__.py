@@ -34,7 +34,8 @@ _REMOVES_FILES = r"\b(rm|mv|shred|unlink|git)\b"
 _REFUSAL = (
     f"Nothing was written: {MASK} is a mask, and would take the place of a secret that you cannot see.",
     "Use edit on the text beside it, so that the secret stays as it is. To use the secret elsewhere, read it "
-    "from its variable or file, copy it with a command, or ask the user.",
+    "from its variable or file, copy it with a command, or ask the user. If you mean the word itself, join "
+    "two strings.",
 )
 
 _SIZE = 8  # The shortest fragment that is looked for. As one machine word, it is compared without a loop.

@@ -356,7 +356,8 @@ class Permissions:
                     return None
                 why = next((reason for reason, _ in violations if reason), "")
                 rules = {rule for _, rule in violations}
-                rule = rules.pop() if len(rules) == 1 else ""
+                is_routine = subject.isprintable() and all(rule.endswith(" *") for rule in rules)
+                rule = rules.pop() if len(rules) == 1 else f"bash:{subject}" if is_routine else ""
             case "fetch":
                 if subject in self.trusted_urls or self._has_rule("fetch", subject):
                     return None

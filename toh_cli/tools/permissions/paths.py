@@ -67,7 +67,11 @@ _EXACT_NAMES = frozenset((*_SECRET_NAMES, *SECRET_FOLDERS))
 _ENDINGS = tuple(name[1:] for name in _SECRET_NAMES if name.startswith("*"))
 _ENDING_BY_START = [name.split("*") for name in _SECRET_NAMES if "*" in name[1:]]
 _STARTS = tuple(start for start, _ in _ENDING_BY_START)
-_TEMPLATE = r"[._-](example|sample|template|dist|tpl|tmpl)$|^secrets\.(example|sample|template|dist)\.|\.pub$"
+# Templates, public keys, and the root certificates that libraries and conda's environments bring along.
+_PUBLIC = (
+    r"[._-](example|sample|template|dist|tpl|tmpl)$|^secrets\.(example|sample|template|dist)\.|\.pub$"
+    r"|^(cacerts?|ca-bundle|roots)\.pem$"
+)
 _BACKUP_WORDS = ("bak", "backup", "old", "orig", "save", "copy", "prev", "swo", "swp")
 _BACKUP_ENDINGS = (*_BACKUP_WORDS, *"~_-0123456789")
 _BACKUP = rf"(~|[._ -]({'|'.join(_BACKUP_WORDS)}|\d[\d_-]*))$"
@@ -90,7 +94,7 @@ def is_secret_name(name: str) -> bool:
     """Also true of a backup's name. It runs on every name of a large tree, so it starts with set lookups."""
     name = name.lower()
     if name in _EXACT_NAMES or name.endswith(_ENDINGS) or _has_secret_start(name):
-        return not re.search(_TEMPLATE, name)
+        return not re.search(_PUBLIC, name)
     backup = re.search(_BACKUP, name) if name.endswith(_BACKUP_ENDINGS) else None
     return backup is not None and is_secret_name(name[: backup.start()])
 
@@ -240,7 +244,7 @@ class PathPolicy:
         real = real_path(path)
         if real != path and os.path.islink(path):
             self.followed_links.setdefault(str(real), set()).add(str(real_path(path.parent) / path.name))
-        if real != path and os.path.isfile(real) and not re.search(_TEMPLATE, real.name.lower()):
+        if real != path and os.path.isfile(real) and not re.search(_PUBLIC, real.name.lower()):
             for link in links_to(path):
                 is_to_file = real_path(link) == real
                 if self._has_secret_name(link) if is_to_file else link.name.lower() in SECRET_FOLDERS:

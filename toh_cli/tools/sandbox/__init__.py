@@ -181,7 +181,9 @@ class Bubblewrap:
             *("--seccomp", str(reading), "--chdir", str(launch.folder), "--"),
             *(["setsid", "-c"] if launch.has_terminal else []),  # Or Ctrl-C would end the sandbox itself.
         ]
-        launch.environment |= {"TMPDIR": "/tmp", "XDG_CACHE_HOME": "/tmp/.cache"}
+        # Even `sort` and `tac` need temp files. Those of a command that only reads end with its own /dev.
+        temp = "/tmp" if layout.is_writable or "TMPDIR" in launch.arguments[-1] else "/dev/shm"
+        launch.environment |= {"TMPDIR": temp, "XDG_CACHE_HOME": "/tmp/.cache"}
         launch.pass_fds.append(reading)
         launch.ends_children = True
 
