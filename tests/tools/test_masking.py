@@ -411,6 +411,13 @@ async def test_a_token_in_another_agents_settings_is_masked(tools, workspace, na
     assert await output(tools, f"cat {name}") == text % MASK
 
 
+async def test_a_token_in_the_users_own_settings_is_masked(tools, tmp_path):
+    settings = {".gitconfig": f"[github]\ntoken = {SECRET}\n", ".cargo/config.toml": f'token = "{OTHER}"'}
+    make_files(tmp_path / "user", settings)
+    assert await output(tools, "git config github.token") == MASK
+    assert await output(tools, "cat ~/.cargo/config.toml") == f'token = "{MASK}"'
+
+
 async def test_a_nested_repository_and_a_patch_are_masked_too(tools, workspace):
     git(workspace, "init", "-q", "lib")
     commit(workspace / "lib", {".env": f"A={SECRET}\n"})

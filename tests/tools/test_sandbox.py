@@ -302,6 +302,8 @@ async def test_credential_variables_are_withheld_unless_a_rule_passes_them(open_
 async def test_toolchains_are_visible_and_the_rest_of_the_home_is_not(open_tools, user_home, monkeypatch):
     shown = [".cargo/registry/a.rs", "tools/x/lib/a", "jdks/17/release", ".newlang/lib/a", "apps/y/lib/a"]
     hidden = [".bashrc", ".config/fish/config.fish", "Documents/a", "code/other/a", "tools/x/.env", "tools/a"]
+    shown += ["go/pkg/mod/a", "R/x86_64-pc-linux-gnu-library/a"]
+    hidden += ["go/src/other/a", "R/study/a"]
     make_files(user_home, dict.fromkeys(shown, "shown\n") | dict.fromkeys(hidden, "hunter2\n"))
     make_files(user_home, {"tools/x/bin/x": "", ".newlang/bin/n": "", "apps/y/bin/y": ""})
     (user_home / "tools/x/bin/y").symlink_to(user_home / "apps/y/bin/y")
@@ -425,6 +427,8 @@ async def test_a_command_that_only_reads_can_write_nothing_and_sees_no_secret(
     output = (await tools("bash", command="cat a.txt .env; touch b $TMPDIR/c")).output
     assert (output[:4], "hunter2" in output, output.count("touch: ")) == ("text", False, 2)
     assert (await tools("bash", command="git status --short")).output == "(no output)"
+    git(workspace, "config", "core.hooksPath", ".husky")
+    assert (await tools("bash", command="git config core.hooksPath")).output == ".husky"
 
 
 @needs_sandbox

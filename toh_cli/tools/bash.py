@@ -48,6 +48,7 @@ _MAX_FRAME_BYTES = 16_000
 _FRAME_KEPT_BYTES = 20_000  # From each end. All that is kept has to be masked.
 _MAX_FILES_IN_QUESTION = 10
 
+_NO_HOOKS = " 'core.hooksPath=/dev/null'"
 _MOVED_NOTE = "[The user moved this command to the background.]"
 _TIMEOUT_NOTE = "[Timed out after {:g} s and was stopped.{}]"
 _AMPERSAND_NOTE = "[In the sandbox, what `&` starts ends with the command. Use `background`.]"
@@ -214,6 +215,9 @@ class _Run:
             only_reads = await self._prepare(launch)
             if only_reads:  # Nobody approved it, so it must be the program that it seems.
                 launch.environment = reading_environment(launch.folder, launch.environment)
+                if launch.sandboxed:  # No hook runs where git cannot write, and `git config` would show this.
+                    settings = launch.environment["GIT_CONFIG_PARAMETERS"]
+                    launch.environment["GIT_CONFIG_PARAMETERS"] = settings.replace(_NO_HOOKS, "")
             launch.environment |= self._not_denied(self._added_variables(launch, only_reads))
             if not only_reads or (not launch.sandboxed and redirects_into_a_file(command)):
                 await context.before_change()

@@ -17,7 +17,7 @@ _SYSTEM = """
     /Applications /Library /System/Library
 """
 _IN_HOME = """
-    bin go sdk perl5 R node_modules anaconda3 miniconda3 miniforge3 mambaforge micromamba Android/Sdk flutter
+    bin go sdk perl5 node_modules anaconda3 miniconda3 miniforge3 mambaforge micromamba Android/Sdk flutter
     .asdf .bun .bundle/cache .cabal .cargo .conan2/p .conda .cpan .deno .dotnet .elan .espressif .fnm .gem
     .ghcup .goenv .gradle .gvm .hex/packages .ivy2/cache .jdks .jenv .julia .konan .linuxbrew .luarocks .m2
     .mamba .mix .nimble .nix-profile .node-gyp .nodenv .npm/_cacache .npm/_npx .nuget/packages .nvm .opam
@@ -76,7 +76,12 @@ class Visibility:
     """The places that are shown, as they are now. The model can change `workspace`, so it proves nothing."""
 
     def __init__(self, workspace: Sequence[Path]) -> None:
-        self.homes = [real_path(home) for home in home_folders()]
+        homes = [real_path(home) for home in home_folders()]
+        # Unless Go itself is installed there, this part of its folder holds the user's projects.
+        self.hidden = [
+            *homes,
+            *(home / "go/src" for home in homes if not os.path.exists(home / "go/VERSION")),
+        ]
         self.places: set[Path] = set()  # Real paths.
         self.named: set[Path] = set()  # The same as programs name them, which can be through links.
         self.pointed_at: list[Path] = []  # The folders that only a variable shows.
@@ -91,13 +96,13 @@ class Visibility:
         for path in self._interpreters():
             self._add(path)
         # A profile can be a link into a folder that is shown.
-        profiles = (home / name for home in self.homes for name in _PROFILES.split())
+        profiles = (home / name for home in homes for name in _PROFILES.split())
         targets = (real_path(profile) for profile in profiles if os.path.islink(profile))
         self.profiles = {path for path in targets if os.path.isfile(path) and not self._is_in_workspace(path)}
 
     def shows(self, path: Path) -> bool:
         """The nearest place decides, since a home can be inside a system folder such as /var/lib."""
-        nearest = (each for each in (path, *path.parents) if each in self.places or each in self.homes)
+        nearest = (each for each in (path, *path.parents) if each in self.places or each in self.hidden)
         return next(nearest, None) in self.places and path not in self.profiles
 
     def _add(self, path: Path) -> None:
@@ -115,7 +120,7 @@ class Visibility:
 
     def _toolchains(self) -> Iterator[Path]:
         for home in home_folders():
-            yield from map(home.joinpath, _IN_HOME.split())
+            yield from (*map(home.joinpath, _IN_HOME.split()), *home.glob("R/*-library"))
             for folder in _entries(home):  # One that is not listed. A repository of dotfiles is not one.
                 is_toolchain = folder.name.startswith(".") and os.path.isdir(folder / "bin")
                 if is_toolchain and not os.path.exists(folder / ".git") and "dotfiles" not in folder.name:

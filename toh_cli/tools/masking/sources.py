@@ -24,6 +24,8 @@ _MAX_NAMED_FILES = 300
 _MAX_FOLDERS = 9
 _SMALL = 64_000  # A file or an output of this size can be looked through without a thread.
 _AGENT_SETTINGS = (".mcp.json", ".claude/settings.json", ".claude/settings.local.json", ".codex/config.toml")
+_USER_SETTINGS = r"\.\w*(rc|config|profile|env|environ)|config|.*\.(toml|conf|gradle)"  # Outside the project.
+_GIT_SETTINGS = ("~/.gitconfig", "~/.config/git/config")
 _PUBLIC_FILES = r".*\.pub|known_hosts.*|authorized_keys"
 _WORD = r"""[^\s"'`;&|<>()=,]{1,300}"""
 _QUOTED = r""""([^"\n]{1,300})"|'([^'\n]{1,300})'"""
@@ -136,6 +138,7 @@ class SecretSources:
         named, folders = self._named_by(call)
         hits = islice(dict.fromkeys(re.findall(_FILE_OF_HIT, f"\n{output}")), _MAX_NAMED_FILES)
         yield from self._always_read
+        yield from ((os.path.expanduser(name), "settings") for name in _GIT_SETTINGS if "config" in call)
         yield from ((path, "named") for path in named)
         yield from ((str(path), "printed") for path in paths)
         yield from ((os.path.join(folder, hit), "printed") for hit in hits for folder in folders)
@@ -164,9 +167,11 @@ class SecretSources:
         with suppress(OSError):
             status, data = os.stat(path), _read_start(path)
             is_secret = reason == "secret" or self._is_secret(path, policy)
-            if reason == "settings":
+            name = os.path.basename(path)
+            is_users = re.fullmatch(_USER_SETTINGS, name) and not policy.is_in_project(real_path(path))
+            if reason == "settings" or (is_users and not is_secret):
                 self._learn(parsing.credentials_in_settings(data))
-            elif is_secret and not re.fullmatch(_PUBLIC_FILES, os.path.basename(path)):
+            elif is_secret and not re.fullmatch(_PUBLIC_FILES, name):
                 self._parse_file(real_path(path), data)
             elif b"PRIVATE KEY" in data or b"Private-Lines" in data:
                 self._learn(parsing.private_key_values(parsing.decode(data)))

@@ -168,7 +168,7 @@ def _check_workspace(policy: PathPolicy) -> None:
 def places_outside(visibility: Visibility) -> tuple[dict[Path, Access], dict[Path, str], list[Path]]:
     """The places and links outside the repository, and the files to close in those."""
     places: dict[Path, Access] = dict.fromkeys(visibility.places, "read")
-    places |= dict.fromkeys(filter(os.path.isdir, visibility.homes), "hidden")
+    places |= dict.fromkeys(filter(os.path.isdir, visibility.hidden), "hidden")
     links = _link_targets((*visibility.named, Path.home()))
     return places, links, [*visibility.profiles, *_secret_files_in(visibility.pointed_at)]
 
