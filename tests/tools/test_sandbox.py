@@ -455,6 +455,8 @@ async def test_a_command_that_only_reads_does_not_leave_the_sandbox_unasked(open
         ("cat .env* 2> /dev/null | wc -c", "fails: .env.local."),
         ("ln a /tmp/a", "mounts /tmp"),
         ("npm() { :; }; npm install | tail", "no network"),
+        ("pip() { echo ERROR: No matching distribution; }; pip install a | tail", "no network"),
+        ("git() { echo ../other prunable; }; git worktree list", "cannot see other worktrees"),
     ],
 )
 async def test_a_difference_that_no_error_explains_gets_a_note(auto, workspace, command, fact):

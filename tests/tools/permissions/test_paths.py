@@ -13,7 +13,7 @@ SECRET = """
 """
 ORDINARY = """
     .env.example .env-sample secrets.example.yaml id_rsa.pub main.py.bak keys.txt environment.yml 2024
-    cacert.pem
+    cacert.pem example.env
 """
 
 

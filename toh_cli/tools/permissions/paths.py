@@ -70,7 +70,7 @@ _STARTS = tuple(start for start, _ in _ENDING_BY_START)
 # Templates, public keys, and the root certificates that libraries and conda's environments bring along.
 _PUBLIC = (
     r"[._-](example|sample|template|dist|tpl|tmpl)$|^secrets\.(example|sample|template|dist)\.|\.pub$"
-    r"|^(cacerts?|ca-bundle|roots)\.pem$"
+    r"|^(example|sample|template)\.(env|tfvars)$|^(cacerts?|ca-bundle|roots)\.pem$"
 )
 _BACKUP_WORDS = ("bak", "backup", "old", "orig", "save", "copy", "prev", "swo", "swp")
 _BACKUP_ENDINGS = (*_BACKUP_WORDS, *"~_-0123456789")

@@ -38,11 +38,12 @@ _MISSING = (
     *(f"{cannot} {verb}" for cannot in ("cannot", "can't") for verb in ("find", "open", "cd", "access")),
 )
 _DOWNLOADS = r"\b(curl|wget)\b.*\bhttps?://(?!localhost|127\.|0\.0\.0\.0|\[::1)"
-# These try again until they time out, and behind `| tail` they have then printed nothing.
+# Behind `| tail` these have printed nothing when they time out, or a failure that does not name the network.
 _INSTALLS = (
-    r"(?m)(^|[;&|(])[\w =./-]*\b(npm|pnpm|yarn|bun|pip3?|uv|poetry|cargo|go|bundle) "
-    r"(install|i|ci|add|sync|fetch|get)\b"
+    r"(?m)(^|[;&|(])[\w =./-]*\b((npm|pnpm|yarn|bun|pip3?|uv|poetry|cargo|go|bundle|gem|composer|apt-get) "
+    r"(install|i|ci|add|sync|fetch|get|update|view)|git (fetch|pull|push|clone|ls-remote))\b"
 )
+_FAILURE = r"(?i)\A\Z|error|fatal|fail|unable|repository exists"
 _HIDES_ERRORS = r"[2&]>|\bgrep\b.* -[a-zA-Z]*s"
 _LISTS_PROCESSES = r"(^|[;&|(]\s*)(ps|pgrep|pkill|killall|lsof|ss|netstat)(\s|$)"
 _LISTS_VARIABLES = r"(^|[;&|(]\s*)(env|printenv)\s*($|[|;&>])"
@@ -78,6 +79,8 @@ class Explainer(Struct):
         return [f"[It ran in the sandbox. {' '.join(facts)}{leave}]"]
 
     def _facts(self, output: str) -> Iterator[str]:
+        if "worktree list" in self.command and "prunable" in output:
+            yield "It cannot see other worktrees, so git takes them for prunable."
         # What a command that only reads prints is the text of files, apart from its own errors.
         output = output if self.layout.is_writable else "\n".join(re.findall(_TOOL_ERROR, output))
         refusals = list(_lines_with(_REFUSED, output))
@@ -100,7 +103,8 @@ class Explainer(Struct):
             yield f"Only the repository and toolchains are visible, not {listed(hidden)}."
             yield _ADD_DIR.format("DIR")
         is_offline = any(_lines_with(_OFFLINE, output)) or re.search(_DOWNLOADS, self.command)
-        if (is_offline or (not output and re.search(_INSTALLS, self.command))) and self.layout.is_writable:
+        is_offline = is_offline or (re.search(_INSTALLS, self.command) and re.search(_FAILURE, output))
+        if is_offline and self.layout.is_writable:
             yield "It has no network, and reaches only the servers and sockets that your commands started."
         if IS_MOUNTED and self.layout.is_writable and any(_lines_with(["cross-device link"], output)):
             yield "It mounts /tmp and some folders apart, so copy between them; links and renames fail."
