@@ -38,11 +38,15 @@ _CUT_OFF = "Not run: the output hit its limit in the middle of this call.", "Wor
 INTERRUPTED = "Interrupted by the user. It may have partly run."
 NOT_STARTED = "Not run: the user interrupted the turn before this call began."
 _USE_REAL_CALLS = "Your last reply wrote a tool call as text, so it did not run. Make a real tool call."
-# Compiled on first use: most replies hold no `<` at all.
+# Compiled on first use: most replies hold none of the signs.
+_SIGNS_OF_CALL = ("<", '"name"', "[TOOL_CALLS]")
 _QUOTED_CODE = r"(?ms)^ {0,3}(```|~~~).*?^ {0,3}\1|`[^`\n]+`"
 _CALL_MARKUP = (
     r"</?[｜|]+ ?DSML ?[｜|]+ ?(invoke|parameter|function_calls|tool_calls)|<｜tool▁calls?▁begin｜>"
-    r"""|<tool_call>\s*(\{\s*"name"|<function=)|<function=[\w.-]+>\s*<(parameter=|/function>)"""
+    r"""|<tool_call>\s*(\{\s*"name"|<function=|[\w.-]+\s*<arg_key>)"""
+    r"""|<function=[\w.-]+>\s*(<parameter=|</function>|\{\s*")"""
+    r"""|(tool_call|function_calls)>\s*(\]<\]minimax\[>\[)?<invoke name="""
+    r"|<\|tool_call_argument_begin\|>|\[TOOL_CALLS\]\s*([\w.-]*\[ARGS\]|[\w.-]*\{|\[\s*\{)"
 )
 _CALL_AS_JSON = r'(?m)^\s*\[?\s*\{\s*"name":\s*"([^"]+)",\s*"(?:arguments|parameters)":'
 
@@ -110,7 +114,7 @@ def _withdraw_refused(turn: TurnContext, refusal: TohError) -> None:
         turn.session.rewind(turn.id)
         turn.session.append(turn.model.resolver.selection)  # The choice of model stands.
         turn.is_prompt_stored = False
-    elif refusal.reason == "CONTENT_FILTER" and refusal.status == 400:
+    elif refusal.reason == "CONTENT_FILTER" and refusal.status in (400, 403):
         turn.store(Withheld("The call ran, but the provider's content filter refused its output."))
 
 
@@ -164,10 +168,11 @@ async def _ask_model(turn: TurnContext, route: Route) -> Completion:
 def _has_call_as_text(reply: AssistantMessage, turn: TurnContext) -> bool:
     """Whether the host passed a tool call on as prose. Markup quoted as code is an explanation."""
     text = reply.text
-    if reply.calls or not ("<" in text or '"name"' in text):
+    if reply.calls or not any(sign in text for sign in _SIGNS_OF_CALL):
         return False
     prose = re.sub(_QUOTED_CODE, "", text)
-    named = () if turn.schema else re.findall(_CALL_AS_JSON, prose)
+    # A code block with no word around it explains nothing.
+    named = () if turn.schema else re.findall(_CALL_AS_JSON, prose.strip() or text)
     return any(map(turn.tools.get, named)) or re.search(_CALL_MARKUP, prose) is not None
 
 

@@ -39,6 +39,8 @@ _BY_STATUS: dict[int, Reason] = {
 # How vendors word their errors. Each pattern is matched without case against code, type and message.
 _BAD_KEY = r"API_KEY_INVALID|API key (not valid|expired)|incorrect API key provided"
 
+_FLAGGED = r"requires moderation.{0,80}input was flagged"  # OpenRouter sends this with 403.
+
 _QUOTA = (
     r"insufficient[ _-]((user|account)[ _-])?(quota|balance|credit|funds)"
     r"|(quota|usage[ _-]limit)[ _-](exceeded|exhausted|reached)"
@@ -47,7 +49,8 @@ _QUOTA = (
     r"|out[ _-]of[ _-](credit|budget)"
     r"|billing_error|billing_hard_limit|余额不足|额度(不足|已用尽)|使用上限"
     r"|(quota|balance) is (not enough|insufficient)|key limit exceeded"
-    r"|reached (your|its) .{0,20}(usage|spending) limit|(used all available|n't have any) credits"
+    r"|reach(ed (your|its)|ing the) .{0,20}(usage|spending) limit|^Arrearage "
+    r"|(used all available|n't have any) credits"
     r"|^(1113|1304|1308|1309|1310) "  # Z.AI's codes for an empty balance and for a plan's quotas.
 )
 # Gemini and Azure call their rate limits quotas, though a short wait cures them.
@@ -101,7 +104,7 @@ _REASON_PATTERNS: tuple[tuple[Reason, str], ...] = (
         r"model_not_(found|supported)|DeploymentNotFound|not_found_error model:"
         r"|(?<!/)\bmodel(s/| |: )(\S+ )?(is |was )?(not found|does not exist|not exist)"
         r"|(unknown|invalid|no such) model(?! (output|response|param))|not a valid model"
-        r"|supported API model names are|model identifier is invalid",
+        r"|supported API model names are|model identifier is invalid|模型不存在",
     ),
 )
 
@@ -210,6 +213,8 @@ def _reason(status: int | None, detail: str) -> Reason:
     def says(pattern: str) -> bool:
         return re.search(pattern, detail, re.IGNORECASE) is not None
 
+    if says(_FLAGGED):
+        return "CONTENT_FILTER"
     is_spent = says(_QUOTA) and not says(_PER_MINUTE)
     # Relays answer spent credit with the status of a bad key.
     if (status in (401, 403) and not is_spent) or says(_BAD_KEY):
