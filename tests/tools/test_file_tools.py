@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import threading
 
 import pytest
@@ -227,3 +228,15 @@ async def test_a_save_by_the_user_during_a_patch_is_kept_and_the_rest_taken_back
     body = "\n".join(f"*** Update File: {name}\n-x\n+y" for name in "abc")
     assert "change to b could not be taken back" in (await tools("apply_patch", input=patch(body))).output
     assert [(workspace / name).read_text() for name in "abc"] == ["x\n", "mine", "mine"]
+
+
+async def test_an_edit_keeps_extended_attributes_but_not_the_time(tools, workspace):
+    make_files(workspace, {"a": "one"})
+    os.utime("a", (0, 0))
+    try:
+        os.setxattr("a", "user.tag", b"red")
+    except (AttributeError, OSError):
+        pytest.skip("needs extended attributes")
+    await tools("edit", path="a", old_text="one", new_text="")
+    assert (os.getxattr("a", "user.tag"), os.path.getsize("a")) == (b"red", 0)
+    assert os.path.getmtime("a") > 0

@@ -62,12 +62,14 @@ def write_atomically(
     temp = target.with_name(_temp_name(target, os.urandom(6).hex()))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        if mode is None and target.exists():
+        if keeps_attributes := mode is None and target.exists():
             mode = stat.S_IMODE(target.stat().st_mode)
         descriptor = os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else mode)
         with open(descriptor, "wb") as file:
             if mode is not None:
                 os.fchmod(descriptor, mode)  # The umask may have narrowed it.
+            if keeps_attributes:
+                copy_attributes(target, temp)
             file.writelines([data] if isinstance(data, bytes) else data)
             if sync:
                 file.flush()
@@ -79,6 +81,15 @@ def write_atomically(
         if isinstance(error, OSError):
             raise TohError("STORAGE", f"Cannot write {path}: {error.strerror}.") from error
         raise
+
+
+def copy_attributes(original: Path | str, replacement: Path | str) -> None:
+    """Its ACL and other extended attributes, but not its time, by which a build would miss the change."""
+    import shutil
+
+    with suppress(OSError):
+        shutil.copystat(original, replacement)
+    os.utime(replacement)
 
 
 def acquire_lock(descriptor: int, timeout: float) -> bool:

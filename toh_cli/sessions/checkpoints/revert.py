@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from toh_cli.core.diffs import merge
 from toh_cli.core.errors import TohError
 from toh_cli.core.file_tree import CACHE_FOLDERS
+from toh_cli.core.storage import copy_attributes
 from toh_cli.sessions.checkpoints import (
     Call,
     Change,
@@ -287,10 +288,8 @@ class Reversion:
             else:
                 with open(os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as opened:
                     opened.write(content)
-                if seen and stat.S_ISREG(seen.st_mode):  # For its ACL and other extended attributes.
-                    with suppress(OSError):
-                        shutil.copystat(os.fsdecode(location), os.fsdecode(temp))
-                    os.utime(temp)
+                if seen and stat.S_ISREG(seen.st_mode):
+                    copy_attributes(os.fsdecode(location), os.fsdecode(temp))
             _set_attributes(temp, version)
             self._require_unchanged(change.path)
             os.replace(temp, location)
