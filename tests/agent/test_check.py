@@ -71,6 +71,17 @@ async def test_failures_count_towards_the_budget(server):
     assert (events.reason, events.end.check.ok, events.end.check.runs) == ("MAX_STEPS", False, 2)
 
 
+async def test_an_interrupted_check_is_seen_to_end(server):
+    server.play(says("All pass."))
+    events = await turn(
+        check="sleep 60", watch=lambda event, agent: event.type == "check_start" and agent.cancel()
+    )
+    assert [(event.ok, event.result.state) for event in events if event.type == "check"] == [
+        (False, "interrupted")
+    ]
+    assert (events.reason, events.end.check.ok) == ("ABORTED", False)
+
+
 async def test_a_denied_check_fails_before_any_request(server):
     assert (await turn(check=CHECK, deny=["bash:sh *"])).reason == "CHECK_FAILED"
     assert not server.posts

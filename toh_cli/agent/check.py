@@ -164,8 +164,12 @@ class Check(Hooks):
         arguments = as_text({"command": self._command, "timeout": self._timeout})
         call = ToolCall(new_id(), BashTool.name, arguments)
         emit(CheckStarted(turn.redactor.redact_content(replace(call, name=CHECK_CALL))))
-        result = await self._execute(turn, call, emit)
-        changed = await asyncio.to_thread(self._denied.after_check) if self._denied else []
+        try:
+            result = await self._execute(turn, call, emit)
+            changed = await asyncio.to_thread(self._denied.after_check) if self._denied else []
+        except BaseException:  # Or it would be shown as running for ever.
+            emit(CheckFinished(ToolResult(call.id, CHECK_CALL, "", "error", state="interrupted")))
+            raise
         self._has_passed = result.status == "ok" and result.exit_code == 0 and not changed
         if result.status == "ok" and not self._has_passed:
             result = replace(result, status="error")
