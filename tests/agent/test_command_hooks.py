@@ -222,7 +222,8 @@ async def test_ask_asks_once_in_any_mode_and_fails_with_nobody_to_ask(server, se
     set_up(**settings)
     made, questions = (call("bash", command="touch a"), call("write", path="b", content="x")), []
     server.play(calls(*made), says("Done."))
-    assert (await turn()).reason == "PERMISSION_DENIED"
+    error = (await turn()).end.error
+    assert (error.reason, "on a terminal" in error.hint) == ("PERMISSION_DENIED", True)
     assert not list(Path().glob("[ab]"))
     await told(
         server, *made, mode="ask", allow=["bash:*"], approve=lambda asked: questions.append(asked) or True

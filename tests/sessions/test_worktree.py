@@ -40,6 +40,10 @@ def test_a_turn_works_there_and_the_same_name_goes_back_to_it(cli, server, works
     assert (again["session_id"], again["worktree"]["path"]) == (first.json["session_id"], str(path))
     assert "work" in results(server.posts[-1])[-1]
 
+    resumed = ("-r", first.json["session_id"], "--no-stdin", "more")
+    assert f"This session began in {path}." in cli(*resumed).err
+    assert "began" not in cli("--worktree", "feat/one", *resumed).err
+
 
 def test_an_interrupt_during_its_removal_leaves_the_result_standing(server, workspace):
     server.play(says("Done."))

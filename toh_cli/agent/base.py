@@ -42,6 +42,7 @@ from toh_cli.providers.model_registry import suggest_model
 from toh_cli.providers.provider import find_provider
 from toh_cli.providers.route import Route
 from toh_cli.sessions.session import Session, UsageRecord
+from toh_cli.sessions.store import notice_of_move
 from toh_cli.tools.attachments import check_images, prompt_parts, warnings_about
 from toh_cli.tools.permissions import Permissions
 from toh_cli.tools.tool import Tool, ToolContext
@@ -127,6 +128,8 @@ class BaseAgent:
         )
         for notice in arguments.remove_abandoned_attempts():
             self._models.notify(notice)
+        if options.get("resume") or options.get("continue_"):
+            self._models.notify(notice_of_move(self.session, self.cwd))
         self._resume_planning()
 
     def _start_conversation(self, session: Session, keeps_jobs: bool = False) -> None:
@@ -461,4 +464,6 @@ def _approval_needed(blocked: Sequence[ApprovalRequest]) -> TohError:
     message = f"{plural(len(blocked), 'call')} needed approval, with no terminal to ask on"
     allow = f"--allow {shlex.quote(first.rule)}"
     hint = suggest("Allow it with {}, or choose another --mode.", allow) if first.rule else None
+    if first.decision and first.decision.effect == "ask":  # No rule or mode can answer for the user.
+        hint = Hint(f"Run it on a terminal, since {first.decision.why}.")
     return TohError("PERMISSION_DENIED", f"{message}: {first.tool} {one_line(first.subject, 80)}", hint)

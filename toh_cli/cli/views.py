@@ -15,7 +15,7 @@ from rich.style import Style
 
 from toh_cli.cli.output import console, redactor
 from toh_cli.core.paths import short_path
-from toh_cli.core.text import printable
+from toh_cli.core.text import one_line, printable
 from toh_cli.providers.catalog import current_catalog
 from toh_cli.render.formatting import format_bytes
 from toh_cli.render.rows import ACCENT, BAD, MUTED, PLAIN, STRONG
@@ -141,7 +141,7 @@ def show_inventory(items: Sequence[Item], root: Path) -> None:
     for heading, group in by_kind(items).items():
         lines: list[Line] = [[""], [(heading, STRONG)]]
         for item in group:
-            lines.append([STATE_MARKS[item.state], item.name, short_path(item.path, root)])
+            lines.append([STATE_MARKS[item.state], one_line(item.name, 200), short_path(item.path, root)])
             lines += [["", "", (text, MUTED)]] if (text := remarks(item)) else []
         _print_columns(lines)
 

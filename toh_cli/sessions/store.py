@@ -82,6 +82,12 @@ def open_session(id: str, folder: Path, stored: bool = True, timeout: float = ST
     return session
 
 
+def notice_of_move(session: Session, folder: Path) -> str:
+    """For a session that goes on in `folder`. Empty if it began there."""
+    is_moved = session.folder != folder
+    return f"This session began in {session.folder}. Its tools now work in this folder." if is_moved else ""
+
+
 def read_session(info: SessionInfo) -> Session:
     """Open a session to look at it, even while another toh has it open."""
     session = Session(info.id, Path(info.folder), SessionLog(Path(info.path)))

@@ -46,11 +46,9 @@ async def resume(chat: Chat, query: str, *, as_at_start: bool = False) -> None:
         chat.restore_queue()
         query, chat.view.draft = " ".join(chat.view.draft.split()), ""
     if info := named or await chat.view.open(SessionPicker(chat, others, query)):
-        root = chat.root
-        session = await asyncio.to_thread(store.open_session, info.id, root, chat.is_stored)
+        session = await asyncio.to_thread(store.open_session, info.id, chat.root, chat.is_stored)
         await chat.switch_to(session, as_at_start=as_at_start)
-        if info.folder != str(root):
-            notice = f"This session began in {info.folder}. Its tools now work in this folder."
+        if notice := store.notice_of_move(session, chat.root):
             chat.note(NoticeBlock(notice, "!"))
 
 
