@@ -104,6 +104,16 @@ async def test_only_a_near_command_is_suggested(server):
             assert f"Did you mean /{meant}?" in await say(chat, f"/{near}")
 
 
+async def test_a_chosen_command_that_needs_an_argument_waits_for_it(server):
+    async with chat_screen() as screen:
+        await screen.type("/bt\rwhy")
+        await screen.shows("› /btw why")
+        await screen.type("\x15src\x10")
+        await screen.shows("─ Commands")
+        await screen.type("add-dir\r")
+        await screen.shows("› /add-dir src")
+
+
 async def test_backslash_and_enter_make_a_new_line_and_tab_goes_into_a_folder(server, workspace):
     (workspace / "src/deep").mkdir(parents=True)
     (workspace / "src/deep/a.py").touch()

@@ -168,7 +168,8 @@ class Autocomplete:
         elif key == "escape":
             self._close()
         elif key in ("tab", "enter"):
-            sends = key == "enter" and (self._word.startswith("/") or selected.value == self._word)
+            can_run = self._word.startswith("/") and " <" not in selected.label  # It needs no argument.
+            sends = key == "enter" and (can_run or selected.value == self._word)
             goes_on = key == "tab" and selected.value.endswith("/")  # Into the folder.
             self._editor.type(selected.value if goes_on else f"{selected.value} ", replacing=len(self._word))
             self.update()

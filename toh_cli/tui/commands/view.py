@@ -120,7 +120,10 @@ async def palette(chat: Chat, _: str) -> None:
         for command in chat.commands
         if command.name != "palette"
     ]
-    if command := await chat.view.open(Picker("Commands", options)):
+    command = await chat.view.open(Picker("Commands", options))
+    if command and command.argument.startswith("<"):
+        chat.view.draft = f"/{command.name} {chat.view.draft}"
+    elif command:
         chat.submit(f"/{command.name}")
 
 
