@@ -6,12 +6,14 @@ import pytest
 from support.agent import turn
 from support.chat import call, calls, says
 from support.chat_screen import chat_screen
-from support.chat_view import MODEL, plain_chat, say, settled, started_chat
+from support.chat_view import MODEL, plain_chat, say, settled, started_chat, text_in
 
 from toh_cli.cli.flags import with_resume_value
 from toh_cli.cli.launch import launch
 from toh_cli.core.errors import TohError
+from toh_cli.core.events import Finding
 from toh_cli.core.messages import Text
+from toh_cli.render.review import FindingBlock
 from toh_cli.sessions import store
 from toh_cli.tui import ChatStart
 from toh_cli.tui.external import print_farewell
@@ -88,6 +90,11 @@ async def test_copy_takes_one_code_block_as_it_was_written(server):
         await chat.view.press("down", "enter")
         assert "has 2 code blocks" in await say(chat, "/copy 3")
     assert chat.view.copied == ["make", "if a:\n\tb = '```'"]
+
+
+async def test_the_title_of_a_finding_is_drawn_as_markdown():
+    finding = Finding(path="a.py", line=1, severity="high", title="`f` is **wrong**", body="Fix it.")
+    assert text_in(FindingBlock(finding).draw(40, False)).startswith("● f is wrong\n")
 
 
 async def test_a_mention_that_attaches_nothing_is_marked(server):

@@ -8,6 +8,7 @@ from rich.segment import Segment
 from toh_cli.core.events import Finding, TurnResult
 from toh_cli.core.text import one_line, printable
 from toh_cli.render.markdown import parse_markdown
+from toh_cli.render.markdown.blocks import inline_spans
 from toh_cli.render.rows import (
     ACCENT,
     BAD,
@@ -39,7 +40,7 @@ class FindingBlock(Block, frozen=True):
 
     def draw(self, width: int, expanded: bool) -> Iterable[Row]:
         finding, style = self.finding, _STYLES[self.finding.severity]
-        yield from wrap([Segment(title_of(finding), STRONG)], width, [Segment("● ", style)])
+        yield from wrap(inline_spans(title_of(finding), STRONG), width, [Segment("● ", style)])
         place = [Segment(finding.severity, style), Segment(" · ", MUTED), literal(place_of(finding), ACCENT)]
         yield from wrap(place, width, MARGIN)
         yield from rows_of(parse_markdown(finding.body, INDENT), width)

@@ -18,6 +18,7 @@ from toh_cli.core.events import Finding
 from toh_cli.core.messages import FileChange
 from toh_cli.core.text import exact_start, one_line, plural
 from toh_cli.render.diff import BETWEEN_HUNKS, DiffLayout, DiffLine, change_counts
+from toh_cli.render.markdown import plain_text
 from toh_cli.render.review import FindingBlock, findings_in, format_finding, place_of, title_of
 from toh_cli.render.rows import (
     ACCENT,
@@ -388,7 +389,8 @@ async def review(chat: Chat, typed: str) -> None:
 
 async def _choose_findings(chat: Chat, findings: list[Finding]) -> set[Finding] | None:
     options = [
-        Option(each, title_of(each), note=place_of(each), group=each.severity.title()) for each in findings
+        Option(each, plain_text(title_of(each)), note=place_of(each), group=each.severity.title())
+        for each in findings
     ]
     title = f"{plural(len(findings), 'finding')}: tick those to fix"
     await chat.view.typing_pause()
