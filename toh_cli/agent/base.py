@@ -401,9 +401,9 @@ class BaseAgent:
     async def _run_aside(self, parts: Sequence[UserPart]) -> None:
         """`/btw` as a prompt. It is no turn of the conversation, so only a prompt hook takes part."""
         self._is_steerable = False
-        if name := next(filter(self.options.get, ("check", "schema")), None):  # Neither would be enforced.
-            hint = f"Leave out --{name}, or start the prompt with a space to send it as it is."
-            raise TohError("USAGE", f"/btw cannot be used with a {name}.", hint)
+        if self.options.get("check") or self._builder.schema_hook:  # Neither would be enforced.
+            hint = "To send it as an ordinary prompt, start it with a space."
+            raise TohError("USAGE", "/btw cannot be used with a check, a schema or a review.", hint)
         route = await self._preflight(parts)
         await self._builder.connect_mcp(self._runner.emit)
         self._turn = turn = replace(self._prepare_turn(route), hooks=())
