@@ -335,6 +335,19 @@ async def test_a_folder_on_the_path_shows_no_project_or_profile_beside_it(open_t
 
 
 @needs_sandbox
+async def test_a_module_that_is_linked_from_another_project_is_said_to_be_hidden(auto, workspace, user_home):
+    make_files(user_home, {"code/py/mine/__init__.py": "", "code/js/index.js": ""})
+    site = ".venv/lib/python3.11/site-packages"
+    make_files(workspace, {".venv/pyvenv.cfg": "", f"{site}/a.pth": f"{user_home}/code/py"})
+    (workspace / "node_modules").mkdir()
+    (workspace / "node_modules/my-lib").symlink_to(user_home / "code/js")
+    errors = {"No module named 'mine.a'": "py/mine.", "Cannot find module 'my-lib'": "js."}
+    for error, hidden in errors.items():
+        assert f"not {user_home}/code/{hidden}" in (await auto("bash", command=f'echo "{error}"')).output
+    assert "sandbox" not in (await auto("bash", command="echo \"No module named 'other'\"")).output
+
+
+@needs_sandbox
 async def test_a_package_reads_its_repository_and_is_told_how_to_write_there(open_tools, workspace):
     commit(workspace, {"api/a.txt": "api", "web/b.txt": ""})
     make_files(workspace, {"api/deep/.env": "hunter2"})

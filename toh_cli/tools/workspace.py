@@ -178,13 +178,13 @@ def python_path_for(root: Path) -> str:
     top = repository_root(root) or root
     main = Project.of(top).main_folder
     inherited = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
-    folders = map(real_path, (*filter(os.path.isabs, inherited), *_import_folders(main, root)))
+    folders = map(real_path, (*filter(os.path.isabs, inherited), *import_folders(main, root)))
     moved = (top / folder.relative_to(main) for folder in folders if is_within(folder, main))
     own = [str(folder) for folder in dict.fromkeys(moved) if folder.is_dir()]
     return os.pathsep.join([*own, *inherited]) if own else ""
 
 
-def _import_folders(main: Path, root: Path) -> Iterator[str]:
+def import_folders(main: Path, root: Path) -> Iterator[str]:
     """Those that installers have added to the Pythons on PATH, and to the project's own."""
     prefixes = [Path(folder).parent for folder in os.get_exec_path()]
     for folder in {main, Project.of(root).main_folder}:

@@ -14,6 +14,7 @@ from toh_cli.core.text import listed
 from toh_cli.tools.permissions.paths import PathPolicy
 from toh_cli.tools.sandbox.layout import Layout
 from toh_cli.tools.temp_folder import IS_MOUNTED, TMP, name_in_tmp
+from toh_cli.tools.workspace import import_folders
 
 # Phrases in lower case. To look for each in a long output is far quicker than one pattern is.
 _REFUSED = (
@@ -37,6 +38,7 @@ _MISSING = (
     *("no such file", "not found", "enoent", "not exist"),
     *(f"{cannot} {verb}" for cannot in ("cannot", "can't") for verb in ("find", "open", "cd", "access")),
 )
+_NO_MODULE = ("no module named", "cannot find module", "cannot find package", "failed to resolve import")
 _DOWNLOADS = r"\b(curl|wget)\b.*\bhttps?://(?!localhost|127\.|0\.0\.0\.0|\[::1)"
 # Behind `| tail` these have printed nothing when they time out, or a failure that does not name the network.
 _INSTALLS = (
@@ -135,12 +137,20 @@ class Explainer(Struct):
         command = re.sub(r"\$\{?HOME\b\}?\"?", "~", self.command)
         named = (word for word in re.findall(_WORD, command) if word.startswith(("/", "~", "..")))
         missed = re.findall(_WORD, missing)
-        words = islice(dict.fromkeys((*named, *missed)), _MAX_WORDS)
+        words = islice(dict.fromkeys((*named, *self._linked_modules(output), *missed)), _MAX_WORDS)
         hidden: dict[str, str] = {}  # An error spells out the `~` of the command.
         for word in words:
             if self._is_hidden(word, is_missed=word in missed):
                 hidden.setdefault(os.path.expanduser(word), word)
         return list(hidden.values())
+
+    def _linked_modules(self, output: str) -> Iterator[str]:
+        """Where the missing ones really are. `npm link` and `pip install -e` lead to other projects."""
+        names = re.findall(r"""['"](\w+(?=\.)|@?\w[\w/-]*)""", "\n".join(_lines_with(_NO_MODULE, output)))
+        top, root = self.policy.repository, self.policy.root
+        folders = (f"{root}/node_modules", f"{top}/node_modules", *import_folders(top, root)) if names else ()
+        paths = (f"{folder}/{name}{ending}" for folder in folders for name in names for ending in ("", ".py"))
+        return map(os.path.realpath, filter(os.path.exists, paths))
 
     def _is_hidden(self, word: str, *, is_missed: bool) -> bool:
         path = real_path(self.policy.root / os.path.expanduser(word))
