@@ -469,6 +469,8 @@ async def test_a_command_that_only_reads_does_not_leave_the_sandbox_unasked(open
         ("ln a /tmp/a", "mounts /tmp"),
         ("npm() { :; }; npm install | tail", "no network"),
         ("pip() { echo ERROR: No matching distribution; }; pip install a | tail", "no network"),
+        ("curl() { :; }; curl -s localhost:3000 | head", "only the servers"),
+        ("git commit -qam a > /dev/null 2>&1; echo done", "can read .git"),
         ("git() { echo ../other prunable; }; git worktree list", "cannot see other worktrees"),
     ],
 )

@@ -32,7 +32,7 @@ _OFFLINE = (
     *("resolve host", "resolve proxy", "resolve address", "dns error", "no such host", "unknownhost"),
     *("failed to connect", "unable to connect", "couldn't connect", "cannot connect", "could not connect"),
     *("eai_again", "enotfound", "econnrefused", "enetunreach", "fetch failed", "name or service not known"),
-    *("authentication agent", "error connecting to", "no server running"),
+    *("authentication agent", "error connecting to", "no server running", "no response"),
 )
 _MISSING = (
     *("no such file", "not found", "enoent", "not exist"),
@@ -45,11 +45,13 @@ _INSTALLS = (
     r"(?m)(^|[;&|(])[\w =./-]*\b((npm|pnpm|yarn|bun|pip3?|uv|poetry|cargo|go|bundle|gem|composer|apt-get) "
     r"(install|i|ci|add|sync|fetch|get|update|view)|git (fetch|pull|push|clone|ls-remote))\b"
 )
+_NO_ANSWER = r"(7|000)?"  # All that `curl -s` leaves when it cannot reach a server of the user's.
 _FAILURE = r"(?i)\A\Z|error|fatal|fail|unable|repository exists"
 _HIDES_ERRORS = r"[2&]>|\bgrep\b.* -[a-zA-Z]*s"
 _LISTS_PROCESSES = r"(^|[;&|(]\s*)(ps|pgrep|pkill|killall|lsof|ss|netstat)(\s|$)"
 _LISTS_VARIABLES = r"(^|[;&|(]\s*)(env|printenv)\s*($|[|;&>])"
-_STASHES = r"\bgit stash\b(?! (list|show))"  # Where it cannot lock the index, it fails without a word.
+# Where these cannot lock the index, they fail without a word.
+_QUIET_GIT = r"\bgit (stash\b(?! (list|show))|(add|commit|checkout|switch|restore|reset)\b[^;&|\n]*/dev/null)"
 _GIT_IS_READ_ONLY = "It can read .git and .toh, but not change them."
 _TOOL_ERROR = r"(?m)^[\w/-]+: .*"
 _WORD = r"""[^\s'"`‘’:;|&<>(),=]+"""
@@ -99,19 +101,25 @@ class Explainer(Struct):
             yield f"These variables are withheld: {listed(variables)}. {rule}"
         for line in refusals:
             yield from self._why_refused(line, files)
-        if re.search(_STASHES, self.command) and not re.search("Saved working|No local|Dropped", output):
+        if re.search(_QUIET_GIT, self.command) and not re.search("Saved working|No local|Dropped", output):
             yield _GIT_IS_READ_ONLY
         if hidden := self._hidden_paths(output):
             yield f"Only the repository and toolchains are visible, not {listed(hidden)}."
             yield _ADD_DIR.format("DIR")
-        is_offline = any(_lines_with(_OFFLINE, output)) or re.search(_DOWNLOADS, self.command)
-        is_offline = is_offline or (re.search(_INSTALLS, self.command) and re.search(_FAILURE, output))
-        if is_offline and self.layout.is_writable:
+        if self.layout.is_writable and self._may_need_network(output):
             yield "It has no network, and reaches only the servers and sockets that your commands started."
         if IS_MOUNTED and self.layout.is_writable and any(_lines_with(["cross-device link"], output)):
             yield "It mounts /tmp and some folders apart, so copy between them; links and renames fail."
         if re.search(_LISTS_PROCESSES, self.command):
             yield "It sees only its own processes. Use `job` to stop a job."
+
+    def _may_need_network(self, output: str) -> bool:
+        return bool(
+            any(_lines_with(_OFFLINE, output))
+            or re.search(_DOWNLOADS, self.command)
+            or (re.search(_INSTALLS, self.command) and re.search(_FAILURE, output))
+            or (("curl " in self.command or "wget " in self.command) and re.fullmatch(_NO_ANSWER, output))
+        )
 
     def _why_refused(self, line: str, withheld: list[Path]) -> list[str]:
         policy = self.policy
