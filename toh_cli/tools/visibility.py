@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from toh_cli.core.paths import home_folders, is_within, real_path
+from toh_cli.core.project import Project
+from toh_cli.core.storage import read_small_text
 
 _SYSTEM = """
     /usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /sys /var/lib /var/cache /snap /nix /gnu
@@ -58,10 +60,25 @@ _PROFILES = """
 _COLLECTIONS = r"(?i)code|src|dev|git|repos|projects?|work(space)?|documents|desktop|downloads|\.?dotfiles"
 _PROGRAM_FOLDERS = ("bin", "sbin", "shims", ".bin")
 _FILES_IN_GIT_SETTINGS = r'(?im)^\s*(?:path|excludesfile|attributesfile|templatedir)\s*=\s*"?([^"\n]*[^"\s])'
+_SITE_FOLDERS = "lib/python*/*-packages"
+# setuptools writes a module with a table from each package's name to its path.
+_MAPPED_PATH = r"""['"][\w.]+['"]: ['"](/[^'"]+)['"]"""
 
 
 def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+def import_folders(main: Path, root: Path) -> Iterator[str]:
+    """Those that installers have added to the Pythons on PATH, and to the project's own."""
+    prefixes = [Path(folder).parent for folder in os.get_exec_path()]
+    for folder in {main, Project.of(root).main_folder}:
+        prefixes += (marker.parent for marker in folder.glob("*/pyvenv.cfg"))
+    for site in (site for prefix in dict.fromkeys(prefixes) for site in prefix.glob(_SITE_FOLDERS)):
+        for file in site.glob("*.pth"):
+            yield from filter(os.path.isabs, read_small_text(file).splitlines())
+        for file in site.glob("__editable__*_finder.py"):
+            yield from map(os.path.dirname, re.findall(_MAPPED_PATH, read_small_text(file)))
 
 
 def is_too_broad(folder: Path) -> bool:

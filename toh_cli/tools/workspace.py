@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 import re
-from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +20,6 @@ from toh_cli.core.paths import (
 )
 from toh_cli.core.project import Project, originals
 from toh_cli.core.secrets import Redactor
-from toh_cli.core.storage import read_small_text
 from toh_cli.core.text import well_formed
 from toh_cli.tools.jobs import Job, Jobs
 from toh_cli.tools.output import SavedOutputs
@@ -55,10 +53,6 @@ _UNSET = frozenset({"CDPATH", "GPG_TTY"})
 _LOADS_CODE = (
     r"(?i)PYTHON|RUBY|PERL|PHP|LUA_|JAVA_|NPM_CONFIG_|RIPGREP_|OPENSSL_|LESS|ZDOTDIR|\w*(PATH|OPTIONS|OPTS)$"
 )
-
-_SITE_FOLDERS = "lib/python*/*-packages"
-# setuptools writes a module with a table from each package's name to its path.
-_MAPPED_PATH = r"""['"][\w.]+['"]: ['"](/[^'"]+)['"]"""
 
 
 class Workspace:
@@ -175,6 +169,8 @@ class Workspace:
 
 def python_path_for(root: Path) -> str:
     """A PYTHONPATH with which imports find this checkout's code first. Empty if none is needed."""
+    from toh_cli.tools.visibility import import_folders
+
     top = repository_root(root) or root
     main = Project.of(top).main_folder
     inherited = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
@@ -182,15 +178,3 @@ def python_path_for(root: Path) -> str:
     moved = (top / folder.relative_to(main) for folder in folders if is_within(folder, main))
     own = [str(folder) for folder in dict.fromkeys(moved) if folder.is_dir()]
     return os.pathsep.join([*own, *inherited]) if own else ""
-
-
-def import_folders(main: Path, root: Path) -> Iterator[str]:
-    """Those that installers have added to the Pythons on PATH, and to the project's own."""
-    prefixes = [Path(folder).parent for folder in os.get_exec_path()]
-    for folder in {main, Project.of(root).main_folder}:
-        prefixes += (marker.parent for marker in folder.glob("*/pyvenv.cfg"))
-    for site in (site for prefix in dict.fromkeys(prefixes) for site in prefix.glob(_SITE_FOLDERS)):
-        for file in site.glob("*.pth"):
-            yield from filter(os.path.isabs, read_small_text(file).splitlines())
-        for file in site.glob("__editable__*_finder.py"):
-            yield from map(os.path.dirname, re.findall(_MAPPED_PATH, read_small_text(file)))

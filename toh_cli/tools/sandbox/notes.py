@@ -14,7 +14,7 @@ from toh_cli.core.text import listed
 from toh_cli.tools.permissions.paths import PathPolicy
 from toh_cli.tools.sandbox.layout import Layout
 from toh_cli.tools.temp_folder import IS_MOUNTED, TMP, name_in_tmp
-from toh_cli.tools.workspace import import_folders
+from toh_cli.tools.visibility import import_folders
 
 # Phrases in lower case. To look for each in a long output is far quicker than one pattern is.
 _REFUSED = (
