@@ -8,7 +8,7 @@ import time
 
 import pytest
 from support.chat import delta, says
-from support.program import DEEPSEEK, KEY
+from support.program import COMMAND, DEEPSEEK, KEY
 from support.server import Reply
 from support.terminal import Terminal
 
@@ -172,3 +172,13 @@ def test_the_first_frame_needs_neither_textual_nor_the_agent_nor_the_highlighter
     heavy = {"textual", "httpx", "markdown_it", "pygments", "PIL", "toh_cli.agent.agent"}
     code = "import sys, toh_cli.cli.launch, toh_cli.tui.run; print(*sys.modules)"
     assert not heavy & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+
+def test_piped_text_opens_the_chat_as_a_prompt_and_never_as_a_command(server, workspace):
+    server.play(says("Read it."))
+    piping = ("bash", "-c", 'echo "/check touch made" | "$@"', "bash", *COMMAND)
+    with Terminal(*DEEPSEEK, "-i", command=piping) as terminal:
+        terminal.expect("Read it.")
+        terminal.type("\x04")
+        assert terminal.wait() == 0
+    assert server.posts[0].json["messages"][-1]["content"].startswith(" /check touch made")

@@ -183,7 +183,8 @@ def _open_chat(
         except OSError as error:
             raise TohError("USAGE", "The chat needs a terminal.", 'Give a prompt: toh "..."') from error
     options["worktree"] = None  # It is open already, so the agent need not open it.
-    start = ChatStart(options, session, parts, with_picker, worktree=worktrees.current)
+    is_piped = bool(first.piped) and not first.text.strip()
+    start = ChatStart(options, session, parts, with_picker, worktree=worktrees.current, is_piped=is_piped)
     while moved := run_chat(start):
         worktrees.hold(moved.worktree, options)
         start = moved

@@ -30,8 +30,9 @@ from toh_cli.render.approval import (
     choices_for,
     feedback_in,
 )
-from toh_cli.render.markdown import AnswerBlock
-from toh_cli.render.rows import ACCENT, MUTED, STRONG, WARNING
+from toh_cli.render.markdown import AnswerBlock, plain_text
+from toh_cli.render.markdown.blocks import inline_spans
+from toh_cli.render.rows import ACCENT, MUTED, STRONG, WARNING, text_of
 from toh_cli.tools.permissions.rules import parse_rule
 
 _POLL_SECONDS = 0.03
@@ -67,9 +68,13 @@ async def ask_questions(device: str, request: QuestionRequest) -> Answers:
     with suppress(EOFError), _line_editor(device) as editor:
         for question in request.questions:
             numbered = enumerate(question.options, 1)
-            choices = [(str(number), each.label, f"  {each.description}") for number, each in numbered]
+            choices = [
+                (str(number), plain_text(each.label), f"  {plain_text(each.description)}")
+                for number, each in numbered
+            ]
             numbers = "numbers, as in 1 3" if question.multi_select else "a number"
-            typed = await _ask(editor, question.question, choices, f"Type {numbers}, or your own answer.")
+            title = text_of(inline_spans(question.question))
+            typed = await _ask(editor, title, choices, f"Type {numbers}, or your own answer.")
             answers.append(question.read(typed))
         return answers
     return None
