@@ -37,6 +37,7 @@ from toh_cli.tools.registry import WORKSPACE_TOOLS, ToolRegistry
         ("grep", {"glob": ["*.c", "*.h"], "path": ["a"]}, "grep", {"glob": "*.c,*.h", "path": "a"}),
         ("grep", {"glob": ["*.c", "!a*"]}, "grep", {"glob": "*.c,!a*"}),
         ("Grep", {"query": "a", "multiline": False}, "grep", {"pattern": "a"}),
+        ("Grep", {"type": "c"}, "grep", {"glob": "*.{c,h}"}),
         ("Grep", {"multiline": True}, "grep", {"multiline": True}),
         ("shell", {"timeout_ms": "500", "shell": "bash", "login": True}, "bash", {"timeout": 0.5}),
         ("edit", {"edits": {"oldText": "a"}}, "edit", {"edits": [{"old_text": "a"}]}),

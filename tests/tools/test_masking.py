@@ -183,6 +183,7 @@ async def test_well_known_tokens_are_masked(tools):
         ("USE_AUTH", "true", False),
         *((name, SECRET, True) for name in ("BW_SESSION", "OP_SESSION_me", "STRIPE_SK", "VAULT_SECRET_ID")),
         *((name, SECRET, False) for name in ("VITE_APP_ID", "NEXT_PUBLIC_SITE")),
+        ("CI_BRANCH", "feature/PROJ-1234-AddOAuth2Login", False),
         ("RELEASE", "68adb40d37425f6f8668ec7e5a054500d045e43e", False),
         ("OTEL_EXPORTER_OTLP_HEADERS", f"x-api-key={SECRET}", True),
         ("MAVEN_OPTS", "-Dcache.key=the-main-branch-build", False),

@@ -30,6 +30,8 @@ _LOOKUP_KEY = r"(cache|sort|partition|primary|foreign|project|storage|object|ide
 _NOT_CREDENTIALS = r"PWD|GIT_CONFIG_KEY_\d+|(\w+_)?(CACHE|SORT|PARTITION)_KEY"
 _PASSWORD_SETTING = r"(?i)(password|;pwd|accountkey|accesskey)=\S"  # In a connection string, or options.
 _RANDOM_SETTING = r"(?i)(?:token|key|secret|sig)[=:] ?([\w%+/-]{16,})"  # In headers, too.
+# A digest has letters of only one case, and a branch's name has short words.
+_BARE_TOKEN = r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[A-Za-z\d]{16})[\w+/-]{20,}=*"
 _SWITCH = r"(?i)\d{,3}|true|false|yes|no|on|off|none"
 # What tutorials and local set-ups use in place of a password, and what such stand-ins are made of.
 _STOCK_WORD = (
@@ -145,8 +147,8 @@ def is_credential_variable(name: str, value: str) -> bool:
 
 
 def _is_bare_token(name: str, value: str) -> bool:
-    """Whether only the value shows it, as with `BW_SESSION`. A digest has letters of only one case."""
-    if not (re.fullmatch(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[\w+/-]{20,}=*", value) and looks_random(value)):
+    """Whether only the value shows it, as with `BW_SESSION`."""
+    if not (re.fullmatch(_BARE_TOKEN, value) and looks_random(value)):
         return False
     return not re.search(rf"public|\b{_DESCRIPTIVE_WORD}$", " ".join(name_words(name)))
 

@@ -59,6 +59,9 @@ _DEFAULTS = (
     *(("subagent_type", "general-purpose"), ("sandbox_permissions", "use_default"), ("shell", "bash")),
     *(("multiline", False), ("literal", False), ("case_sensitive", True)),
 )
+# For the `type` of Claude Code's Grep.
+_FILE_TYPES = {"js": "js,jsx,mjs,cjs", "ts": "ts,tsx,mts,cts", "c": "c,h", "rust": "rs", "yaml": "yaml,yml"}
+_FILE_TYPES |= {name: name for name in ("go", "java", "json", "md", "php", "py", "swift", "toml")}
 _WAIT_SECONDS = 60  # For `wait: true`.
 # Codex's models run `apply_patch` as if it were a program. The patch is quoted, or in a here-document.
 _PATCH_COMMAND = r"""(?sx)
@@ -134,6 +137,8 @@ def _in_own_units(tool: str, given: Json) -> Json:
             arguments[name] = number / 1000
         elif (name, value) in _DEFAULTS:
             del arguments[name]
+        elif (_plain(tool), name) == ("grep", "type") and str(value) in _FILE_TYPES and "glob" not in given:
+            arguments["glob"] = f"*.{{{_FILE_TYPES[arguments.pop(name)]}}}"
     if isinstance(wait := arguments.get("wait"), bool):
         seconds = arguments.pop("timeout_ms", None) or _WAIT_SECONDS
         arguments["wait"] = seconds if wait else 0

@@ -45,7 +45,7 @@ def _widen(pattern: str) -> str:
     pattern = re.sub(
         r"\[[^]/,{}]*\]+", lambda found: f"{{{found[0]},{found[0].replace('[', '[[]')}}}", pattern
     )
-    return pattern if re.search(r"[*?][^/]*$|/$", pattern) else f"{pattern}{{,/}}"  # It may name a folder.
+    return pattern if re.search(r"[*?]|/$", pattern) else f"{pattern}{{,/}}"  # It may name a folder.
 
 
 def _matches(segments: _Segments, names: list[str]) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -187,9 +187,9 @@ def _glob_filter(glob: str, folder: Path, context: ToolContext) -> Keep:
     """For names below `folder`. Models write a glob from there or from the workspace, so either will do."""
     glob, label = as_typed(glob), as_typed(context.workspace.label(folder))
     prefix, parts = "" if label == "." else f"{label}/", re.split(_BETWEEN_GLOBS, glob)
-    unwanted = {part[1:]: required_text(part[1:]) for part in parts if part.startswith("!")}
+    unwanted = _with_required_text(part[1:] for part in parts if part.startswith("!"))
     # The whole is a glob too, since a name can hold a comma.
-    wanted = {part: required_text(part) for part in (*parts, glob) if part[:1] not in ("", "!")}
+    wanted = _with_required_text(part for part in (*parts, glob) if part[:1] not in ("", "!"))
 
     def matches(globs: dict[str, str], path: str) -> bool:
         return any(needed in path and search_glob_matches(each, path) for each, needed in globs.items())
@@ -200,6 +200,11 @@ def _glob_filter(glob: str, folder: Path, context: ToolContext) -> Keep:
         return is_wanted and not (unwanted and any(matches(unwanted, path) for path in paths))
 
     return passes if glob not in ("", "*", "**/*") else bool
+
+
+def _with_required_text(globs: Iterable[str]) -> dict[str, str]:
+    """A plain name at the end of one, as in `**/fixtures`, may be a folder's."""
+    return {re.sub(r"\*.*/[^*?/]+$", r"\g<0>{,/}", glob): required_text(glob) for glob in globs}
 
 
 async def _skipped(

@@ -195,7 +195,8 @@ def test_a_wildcard_covers_the_target_of_a_link_with_a_secret_name(workspace):
 def test_a_link_in_a_denied_folder_does_not_close_its_target(workspace):
     make_files(workspace, {"a.py": "", "tests/t.py": ""})
     (workspace / "tests/a.py").symlink_to("../a.py")
-    assert denied(workspace, "edit:tests", ["cat tests/a.py; touch a.py"]) == []
+    for rule in ("edit:tests", "edit:**/tests"):
+        assert denied(workspace, rule, ["cat tests/a.py; touch a.py"]) == []
 
 
 @pytest.mark.parametrize("rule", ["edit:app/[id]", "edit:app/[id]/**", "edit:app/[id]/*.tsx"])
