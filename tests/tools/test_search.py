@@ -135,9 +135,10 @@ async def test_commas_separate_globs_and_each_can_be_negated(tools, workspace):
 
 async def test_code_that_matches_nothing_as_a_pattern_is_looked_for_as_it_is(search, workspace):
     make_files(workspace, {"p": "func (c *T) Get(a, b) map[string]int\n$this->x++\nmaps\n"})
-    for number, pattern in enumerate(("func (c *T) Get(.*)", r"^$this->x++$"), 1):
+    for pattern, number in {"func (c *T) Get(.*)": 1, "Get(": 1, "^$this->x++$": 2}.items():
         line, note = (await output(search, "grep", pattern, path="p")).split("\n")
         assert (line[:4], note[:29]) == (f"p:{number}:", "[The pattern matches nothing.")
+    assert (await search("grep", pattern="Put(")).status == "error"
     assert await output(search, "grep", "map[string]", path="p") == "p:3:maps"
 
 

@@ -104,15 +104,15 @@ async def grep(context: ToolContext, start: str, query: Query) -> ToolResult:
             anywhere, passes_glob, lambda line: not is_shown(line.name) or found(line.name)
         )
 
-    await _in_time(searcher.lines(query, passes_glob, take, only))
-    escaped = re.sub(_SIGN_IN_CODE, lambda sign: sign[1] or f"\\{sign[0]}", query.pattern)
-    if is_escaped := not lines and escaped != query.pattern:
-        with suppress(ToolError):
-            await _in_time(searcher.lines(query._replace(pattern=escaped), passes_glob, take, only))
+    async def finds(pattern: str) -> bool:
+        await searcher.lines(query._replace(pattern=pattern), passes_glob, take, only)
+        return bool(lines)
+
+    escaped = await _in_time(_search_as_meant(query.pattern, finds))
     await context.find_secrets(*{folder / name for name, _ in lines})
     shown = _format(sorted(lines.values()), folder, context, has_context=query.context > 0)
     notes = [f"[Stopped at {hits} matches. Narrow the pattern, the path or the glob.]"] if is_cut else []
-    if is_escaped and lines:
+    if escaped:
         notes.append(f"[The pattern matches nothing. These lines match `{escaped}`.]")
     if not (lines or only):
         notes += await _skipped(searcher, context, "ignored or binary", search_all, passes_glob)
@@ -124,6 +124,22 @@ async def grep(context: ToolContext, start: str, query: Query) -> ToolResult:
         notes.append("[Some files or folders could not be read.]")
     listing = await asyncio.to_thread("\n".join, shown)
     return context.result(listing or "No matches.", notes, details={"hits": hits})
+
+
+async def _search_as_meant(pattern: str, finds: Callable[[str], Awaitable[bool]]) -> str:
+    """Models paste code, such as `Get(` or `list[str]`. Returns it escaped, if only that finds something."""
+    escaped, failure = re.sub(_SIGN_IN_CODE, lambda sign: sign[1] or f"\\{sign[0]}", pattern), None
+    try:
+        if await finds(pattern):
+            return ""
+    except ToolError as error:
+        failure = error
+    with suppress(ToolError):
+        if escaped != pattern and re.search(r"\w", pattern) and await finds(escaped):
+            return escaped
+    if failure:
+        raise failure
+    return ""
 
 
 def _format(lines: list[Line], folder: Path, context: ToolContext, *, has_context: bool) -> Iterator[str]:
