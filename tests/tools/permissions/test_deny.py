@@ -231,6 +231,7 @@ def test_a_path_rule_in_a_worktree_covers_the_main_checkout_too(workspace):
     assert denied(worktree, "edit:tests", paths, "edit") == paths[:2]
     assert denied(worktree, "read:tests", [f"cat {paths[1]}"]) == [f"cat {paths[1]}"]
     assert denied(worktree, f"edit:{workspace}", paths, "edit") == paths[1:]
+    assert denied(worktree, f"edit:{workspace}/tests", paths, "edit") == paths[:2]
     permissions = Permissions(worktree, "auto", [], Redactor(), deny=["edit:tests"])
     assert permissions.denied_paths("edit", list) == [worktree / "tests"]  # All that a check watches.
 

@@ -220,9 +220,12 @@ class DenyRules:
             if pattern in ("./*", "./**"):  # So that a sandbox closes the folder, and with it new files too.
                 pattern = ""
             bases = ["" if folder == root and pattern.startswith("**/") else str(real_path(folder))]
-            # What a rule closes in a worktree is just as closed in the main checkout.
-            if main != top and bases[0] and (inside := _inside(bases[0], str(top))) is not None:
-                bases.append(str(real_path(main / inside)))
+            # A rule holds in both a worktree and the main checkout, unless it names the latter as a whole.
+            if main != top and bases[0]:
+                if (inside := _inside(bases[0], str(top))) is not None:
+                    bases.append(str(real_path(main / inside)))
+                elif inside := _inside(bases[0], str(main)):
+                    bases.append(str(real_path(top / inside)))
             places += (
                 _Place(rule, base, _fold(pattern), _fold(required_text(pattern) or base)) for base in bases
             )
