@@ -31,6 +31,16 @@ def test_a_module_named_secrets_is_secret_only_if_git_ignores_it_by_name(workspa
     assert [PathPolicy(workspace).is_secret(workspace / name) for name in names] == [False, False, True]
 
 
+async def test_a_login_with_an_everyday_name_is_secret_only_if_git_ignores_it_as_such(open_tools, workspace):
+    git(workspace, "init", "-q")
+    secret = {"secrets/db_password.txt": "Tr0ub4dor-and-3\n", "auth.json": '{"password": "c0rrect-horse"}'}
+    plain = {"locales/auth.json": '{"password": "Passwort"}', "dist/reset_password.txt": "Click here"}
+    make_files(workspace, secret | plain | {".gitignore": "secrets/\n/auth.json\ndist\n"})
+    assert [name for name in secret | plain if PathPolicy(workspace).is_secret(workspace / name)] == [*secret]
+    output = (await open_tools("full")("bash", command="cat secrets/* auth.json locales/*")).output
+    assert [word in output for word in ("Tr0ub4dor", "horse", "Passwort")] == [False, False, True]
+
+
 def test_a_module_becomes_secret_once_git_ignores_it_and_stays_so(workspace):
     git(workspace, "init", "-q")
     policy = PathPolicy(workspace)

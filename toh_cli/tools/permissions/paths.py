@@ -43,6 +43,7 @@ _SECRET_NAMES = (
     *("kubeconfig", "*.kubeconfig", "kubeconfig*.yaml", "kubeconfig*.yml"),
     *("credentials.yml", "credentials.yaml", "key.properties", "keystore.properties", "local.settings.json"),
     *(".sentryclirc", ".vault_pass", ".vault_pass.txt"),
+    *("auth.json", "token.json", "*password.txt", "*token.txt", "*secret.txt", "*key.txt"),
 )
 SECRET_FOLDERS = frozenset((".ssh", ".gnupg", ".aws", ".azure", ".kube", ".password-store", ".secrets"))
 # What is in these decides what git, toh and other agents run later, outside any sandbox.
@@ -75,9 +76,11 @@ _PUBLIC = (
 _BACKUP_WORDS = ("bak", "backup", "old", "orig", "save", "copy", "prev", "swo", "swp")
 _BACKUP_ENDINGS = (*_BACKUP_WORDS, *"~_-0123456789")
 _BACKUP = rf"(~|[._ -]({'|'.join(_BACKUP_WORDS)}|\d[\d_-]*))$"
-SOURCE_CODE = (
+# As often a module, a translation or a template as a secret.
+AMBIGUOUS_NAME = (
     r"(?i)secrets\.(.*\.)?(py[ic]?|[cm]?[jt]sx?|go|rs|rb|java|kt|scala|swift|c|cc|cpp|h|hpp|cs|php|exs?|dart"
     r"|lua|vue|svelte|css|html|mdx?|rst|tf|nix|proto|sql|map|class|o)"
+    r"|(auth|token)\.json|.*(password|token|secret|key)\.txt"
 )
 # Diff drivers, filters and signature checkers, which no setting turns off as a class.
 _PROGRAM_SETTING = rb"(?i)\b(external|command|textconv|clean|process|program)\s*=|\[include"
@@ -178,8 +181,8 @@ class PathPolicy:
         self.protected_files: Sequence[Path] = ()  # Hooks' scripts, and where links to settings lead.
         self.followed_links: dict[str, set[str]] = {}  # By their targets. A deny rule may match only a link.
         self._secret_links: dict[Path, set[Path]] = {}  # By the file that they lead to.
-        self._ignored_modules: set[Path] = set()  # For good, since the model can edit `.gitignore`.
-        self._checked_modules: dict[Path, list[int]] = {}  # With the stamps that git's answer depends on.
+        self._ignored_by_name: set[Path] = set()  # For good, since the model can edit `.gitignore`.
+        self._checked_names: dict[Path, list[int]] = {}  # With the stamps that git's answer depends on.
         self._visibility: tuple[float, Visibility] | None = None
         for name in (".env", ".env.local"):
             self.follow(self.root / name)
@@ -323,17 +326,17 @@ class PathPolicy:
         return any(is_within(path, place) and not self._opened(path, place) for place in places)
 
     def _has_secret_name(self, path: Path) -> bool:
-        """`secrets.py` is as often a module as a secret. It is one if git is told to ignore it by name."""
-        if not re.fullmatch(SOURCE_CODE, path.name):
+        """An ambiguous name counts if the rule by which git ignores the file suggests a secret."""
+        if not re.fullmatch(AMBIGUOUS_NAME, path.name):
             return is_secret_name(path.name)
-        if path in self._ignored_modules or not self.is_in_project(path):
-            return path in self._ignored_modules
-        if (stamps := _ignore_stamps(path.parent)) != self._checked_modules.get(path):
+        if path in self._ignored_by_name or not self.is_in_project(path):
+            return path in self._ignored_by_name
+        if (stamps := _ignore_stamps(path.parent)) != self._checked_names.get(path):
             rule = query_git(path.parent, self.root, "check-ignore", "--verbose", "--", f"./{path.name}")
-            if re.search(rb"(?i):\d+:(?!!)[^\t]*secret[^\t]*\t", rule):
-                self._ignored_modules.add(path)
-            self._checked_modules[path] = stamps
-        return path in self._ignored_modules
+            if re.search(rb"(?i):\d+:(?!!)[^\t]*(secret|auth|token|password|key)[^\t]*\t", rule):
+                self._ignored_by_name.add(path)
+            self._checked_names[path] = stamps
+        return path in self._ignored_by_name
 
     def _opened(self, path: Path, private: Path) -> bool:
         """Whether `path` is in a part of a private folder that is meant to be read, as skills are."""

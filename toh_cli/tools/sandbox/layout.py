@@ -15,8 +15,8 @@ from toh_cli.core.file_tree import SKIPPED_NAMES
 from toh_cli.core.git import git_folders
 from toh_cli.core.paths import is_within, real_path
 from toh_cli.tools.permissions.paths import (
+    AMBIGUOUS_NAME,
     SECRET_FOLDERS,
-    SOURCE_CODE,
     PathPolicy,
     is_secret_name,
     links_to,
@@ -189,7 +189,7 @@ def _secret_files_in(folders: Iterable[Path], subfolders: int = 0) -> list[Path]
             for entry in entries:
                 name, is_folder = entry.name, entry.is_dir(follow_symlinks=False)
                 if name in SECRET_FOLDERS if is_folder else is_secret_name(name):
-                    is_left = name.endswith(".pem") or re.fullmatch(SOURCE_CODE, name)
+                    is_left = name.endswith(".pem") or re.fullmatch(AMBIGUOUS_NAME, name)
                     found += [] if is_left else [Path(entry.path)]
                 elif is_folder and name not in SKIPPED_NAMES:
                     pending.append(entry.path)
