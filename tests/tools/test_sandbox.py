@@ -322,6 +322,13 @@ async def test_toolchains_are_visible_and_the_rest_of_the_home_is_not(open_tools
 
 
 @needs_sandbox
+async def test_commands_run_when_gos_folder_of_projects_is_a_link(open_tools, user_home, workspace):
+    (user_home / "go").mkdir()
+    (user_home / "go/src").symlink_to(workspace)
+    assert (await open_tools("auto")("bash", command="echo 1 > a; cat a")).output == "1"
+
+
+@needs_sandbox
 async def test_a_folder_on_the_path_shows_no_project_or_profile_beside_it(open_tools, user_home, monkeypatch):
     make_files(
         user_home, {"code/bin/a": "shown", "code/other/a": "hunter2", "my/bin/b": "", "my/rc": "hunter2"}

@@ -94,11 +94,9 @@ class Visibility:
 
     def __init__(self, workspace: Sequence[Path]) -> None:
         homes = [real_path(home) for home in home_folders()]
-        # Unless Go itself is installed there, this part of its folder holds the user's projects.
-        self.hidden = [
-            *homes,
-            *(home / "go/src" for home in homes if not os.path.exists(home / "go/VERSION")),
-        ]
+        # ~/go/src holds the user's projects, unless Go itself is installed in ~/go.
+        go_projects = (home / "go/src" for home in homes if not os.path.exists(home / "go/VERSION"))
+        self.hidden = [*homes, *map(real_path, go_projects)]
         self.places: set[Path] = set()  # Real paths.
         self.named: set[Path] = set()  # The same as programs name them, which can be through links.
         self.pointed_at: list[Path] = []  # The folders that only a variable shows.
