@@ -184,6 +184,9 @@ async def test_well_known_tokens_are_masked(tools):
         *((name, SECRET, True) for name in ("BW_SESSION", "OP_SESSION_me", "STRIPE_SK", "VAULT_SECRET_ID")),
         *((name, SECRET, False) for name in ("VITE_APP_ID", "NEXT_PUBLIC_SITE")),
         ("CI_BRANCH", "feature/PROJ-1234-AddOAuth2Login", False),
+        ("CI_BRANCH", "fix/Utf8ToUtf16Base64Decoder", False),
+        ("CONTRACT_ADDRESS", "0xA0b86991c6218b36c1d19D4a2e9Eb0cE3606eB48", False),
+        ("PATH", "/opt/valkey:/nix/store/8a9fz0v3kq1hw5m2c7d4xyb6g0ln1rps-bash/bin", False),
         ("RELEASE", "68adb40d37425f6f8668ec7e5a054500d045e43e", False),
         ("OTEL_EXPORTER_OTLP_HEADERS", f"x-api-key={SECRET}", True),
         ("MAVEN_OPTS", "-Dcache.key=the-main-branch-build", False),
@@ -404,6 +407,7 @@ async def test_the_main_checkouts_secrets_are_masked_in_a_worktree(open_tools, w
     [
         (".claude/settings.local.json", '{"env": {"GATEWAY_TOKEN": "%s", "MODEL": "opus-4"}}'),
         (".mcp.json", '{"mcpServers": {"a": {"env": {"API_KEY": "%s"}}}}'),
+        (".mcp.json", '{"mcpServers": {"a": {"env": {"AZURE_STORAGE_KEY": "%s"}}}}'),
         ("~/.codex/config.toml", 'experimental_bearer_token = "%s"'),
     ],
 )

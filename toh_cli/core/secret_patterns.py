@@ -25,12 +25,13 @@ _DESCRIPTIVE_WORD = (
     r"|region|issuer|audience|scope|version|length|size|limit|ttl|timeout|second|minute|hour|day|expiry"
     r"|expire|expiration|enabled|disabled|required|ref|sha|commit|digest|hasher|cipher|curve)s?"
 )
-# Such a key is as often what something is stored or looked up by, so only its value tells.
+# A `STORAGE_KEY` may be a credential or the name of an entry, so it counts only with a value like a secret's.
 _LOOKUP_KEY = r"(cache|sort|partition|primary|foreign|project|storage|object|idempotency|routing) key"
 _NOT_CREDENTIALS = r"PWD|GIT_CONFIG_KEY_\d+|(\w+_)?(CACHE|SORT|PARTITION)_KEY"
 _PASSWORD_SETTING = r"(?i)(password|;pwd|accountkey|accesskey)=\S"  # In a connection string, or options.
-_RANDOM_SETTING = r"(?i)(?:token|key|secret|sig)[=:] ?([\w%+/-]{16,})"  # In headers, too.
-# A digest has letters of only one case, and a branch's name has short words.
+# In options or headers, but not in a list of paths such as `/opt/valkey:/nix/store/...`.
+_TOKEN_SETTING = r"(?i)(?:token|key|secret|sig)(?:= ?|: |:(?!/))([\w%+/-]{16,})"
+# Mixed case rules out hex digests, and a run of 16 rules out words joined by dashes.
 _BARE_TOKEN = r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[A-Za-z\d]{16})[\w+/-]{20,}=*"
 _SWITCH = r"(?i)\d{,3}|true|false|yes|no|on|off|none"
 # What tutorials and local set-ups use in place of a password, and what such stand-ins are made of.
@@ -113,15 +114,13 @@ def name_words(name: str) -> tuple[str, ...]:
 
 def is_credential_name(name: str) -> bool:
     words = [word for word in name_words(name) if not re.fullmatch(_QUALIFIER, word)]
-    if not words or "public" in words[-2:] or not re.fullmatch(_CREDENTIAL_WORD, words[-1]):
-        return False
-    return not re.fullmatch(_LOOKUP_KEY, " ".join(words[-2:]))
+    return bool(words) and "public" not in words[-2:] and bool(re.fullmatch(_CREDENTIAL_WORD, words[-1]))
 
 
 def names_credential(name: str, value: str) -> bool:
     """Only the value tells a name such as `TOKEN_GITHUB` from one such as `TOKEN_ENCODING`."""
     words = name_words(name)
-    if is_credential_name(name):
+    if is_credential_name(name) and not re.fullmatch(_LOOKUP_KEY, " ".join(words[-2:])):
         return True
     if not any(re.fullmatch(f"{_CREDENTIAL_WORD}|tokens", word) for word in words) or "public" in words[-2:]:
         return False
@@ -137,7 +136,7 @@ def is_credential_variable(name: str, value: str) -> bool:
         return True
     if "WEBHOOK" in name and looks_random(value):  # Such a URL is all that it takes to post.
         return True
-    if any(map(looks_random, re.findall(_RANDOM_SETTING, value))):
+    if any(map(looks_random, re.findall(_TOKEN_SETTING, value))):
         return True
     if not (names_credential(name, value) or _is_bare_token(name, value)):
         return False
@@ -147,10 +146,11 @@ def is_credential_variable(name: str, value: str) -> bool:
 
 
 def _is_bare_token(name: str, value: str) -> bool:
-    """Whether only the value shows it, as with `BW_SESSION`."""
+    """Whether it is a token under a name that does not say so, such as `BW_SESSION`."""
     if not (re.fullmatch(_BARE_TOKEN, value) and looks_random(value)):
         return False
-    return not re.search(rf"public|\b{_DESCRIPTIVE_WORD}$", " ".join(name_words(name)))
+    words = " ".join(name_words(name))
+    return not re.search(rf"public|publishable|\b(branch|address|{_DESCRIPTIVE_WORD})$", words)
 
 
 def looks_random(text: str) -> bool:
