@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from support.tools import git, make_files
@@ -29,6 +30,19 @@ def test_a_module_named_secrets_is_secret_only_if_git_ignores_it_by_name(workspa
     names = ["lib/secrets.py", "dist/secrets.js", "site/secrets.py"]
     make_files(workspace, dict.fromkeys(names, "") | {".gitignore": "dist\n/site/secrets.py\n"})
     assert [PathPolicy(workspace).is_secret(workspace / name) for name in names] == [False, False, True]
+
+
+def test_git_is_not_asked_about_each_translation(workspace, monkeypatch):
+    names = [f"locales/{number}/auth.json" for number in range(20)]
+    make_files(workspace, dict.fromkeys(names, "{}"))
+    git(workspace, "init", "-q")
+    git(workspace, "add", ".")
+    monkeypatch.setenv("PATH", f"{workspace.parent}/bin:{os.environ['PATH']}")
+    make_files(workspace.parent, {"bin/git": f'#!/bin/sh\necho >> $0.log\nexec {shutil.which("git")} "$@"'})
+    (workspace.parent / "bin/git").chmod(0o755)
+    policy = PathPolicy(workspace)
+    assert not any(policy.is_secret(workspace / name) for name in names)
+    assert (workspace.parent / "bin/git.log").read_text() == "\n"
 
 
 async def test_a_login_with_an_everyday_name_is_secret_only_if_git_ignores_it_as_such(open_tools, workspace):

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
-from toh_cli.core.git import git_folders, query_git
+from toh_cli.core.git import git_folders, query_git, split_paths
 from toh_cli.core.paths import (
     holds_home,
     home_folders,
@@ -76,7 +76,7 @@ _PUBLIC = (
 _BACKUP_WORDS = ("bak", "backup", "old", "orig", "save", "copy", "prev", "swo", "swp")
 _BACKUP_ENDINGS = (*_BACKUP_WORDS, *"~_-0123456789")
 _BACKUP = rf"(~|[._ -]({'|'.join(_BACKUP_WORDS)}|\d[\d_-]*))$"
-# As often a module, a translation or a template as a secret.
+# Names that ordinary files have too: modules, translations and the texts of emails.
 AMBIGUOUS_NAME = (
     r"(?i)secrets\.(.*\.)?(py[ic]?|[cm]?[jt]sx?|go|rs|rb|java|kt|scala|swift|c|cc|cpp|h|hpp|cs|php|exs?|dart"
     r"|lua|vue|svelte|css|html|mdx?|rst|tf|nix|proto|sql|map|class|o)"
@@ -141,6 +141,13 @@ def _outermost(*folders: Path) -> list[Path]:
 
 def _is_in_secret_folder(path: str) -> bool:
     return (path[:1] == "." or "/." in path) and not SECRET_FOLDERS.isdisjoint(path.lower().split("/"))
+
+
+@lru_cache(maxsize=16)
+def _tracked_namesakes(name: str, repository: Path, root: Path, index_stamp: int) -> set[Path]:
+    """One question to git for them all, since a project can have an `auth.json` in each of its languages."""
+    tracked = query_git(repository, root, "ls-files", "-z", "--", f"*{name}")
+    return set(map(repository.joinpath, split_paths(tracked)))
 
 
 def _ignore_stamps(folder: Path) -> list[int]:
@@ -239,6 +246,10 @@ class PathPolicy:
         return set(map(real_path, (paths.config_dir(), paths.data_dir(), paths.cache_dir())))
 
     @cached_property
+    def _index(self) -> Path:
+        return git_folders(self.repository)[0] / "index"
+
+    @cached_property
     def _private_prefixes(self) -> tuple[str, ...]:
         return tuple(os.path.join(place, "") for place in self.private)
 
@@ -326,11 +337,15 @@ class PathPolicy:
         return any(is_within(path, place) and not self._opened(path, place) for place in places)
 
     def _has_secret_name(self, path: Path) -> bool:
-        """An ambiguous name counts if the rule by which git ignores the file suggests a secret."""
+        """An ambiguous name counts only if git ignores the file, by a rule with a word such as `secret`."""
         if not re.fullmatch(AMBIGUOUS_NAME, path.name):
             return is_secret_name(path.name)
         if path in self._ignored_by_name or not self.is_in_project(path):
             return path in self._ignored_by_name
+        with suppress(OSError):
+            stamp = paths.stamp_of(os.stat(self._index))
+            if path in _tracked_namesakes(path.name, self.repository, self.root, stamp):
+                return False
         if (stamps := _ignore_stamps(path.parent)) != self._checked_names.get(path):
             rule = query_git(path.parent, self.root, "check-ignore", "--verbose", "--", f"./{path.name}")
             if re.search(rb"(?i):\d+:(?!!)[^\t]*(secret|auth|token|password|key)[^\t]*\t", rule):
