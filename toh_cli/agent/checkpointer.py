@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _MAX_LABEL_LENGTH = 100
+_GIT_OR_PARENT = r"\bgit\b|(?<![\w.])\.\.(?![\w.])"  # Not the dots of `go test ./...`.
 
 
 class _TurnState:
@@ -276,7 +277,8 @@ def _reaches_repository(turn: TurnContext, command: str, paths: Sequence[Path]) 
     if (top := turn.permissions.policy.repository) == turn.cwd:
         return False
     is_named = any(path.is_relative_to(top) and not path.is_relative_to(turn.cwd) for path in paths)
-    return is_named or bool(re.search(rf"\bgit\b|\.\.(?![\w.])|{re.escape(str(top))}", command))
+    rest = re.sub(rf"{re.escape(str(turn.cwd))}(?![\w.-])", "", command)
+    return is_named or str(top) in rest or bool(re.search(_GIT_OR_PARENT, command))
 
 
 def _jobs(turn: TurnContext) -> list[str]:

@@ -338,6 +338,12 @@ async def test_from_a_subfolder_the_rest_of_the_repository_is_covered(server, wo
     assert (Path("a").read_text(), Path("app/b").read_text()) == ("mine\n", "")
 
 
+async def test_a_command_that_stays_in_its_subfolder_does_not_have_the_repository_read(server, workspace):
+    sh("git init -q; mkdir app; echo 'touch b ../elsewhere' > app/test.sh")
+    server.play(calls(call("bash", command=f"cd {workspace}/app && sh test.sh ./...")), says("done"))
+    assert [*(await turn(mode="full", cwd=workspace / "app")).end.files_changed] == ["b"]
+
+
 async def test_the_file_behind_a_secret_link_is_not_copied_to_disk(server, home):
     sh("mkdir app; echo K=PLUM > values; ln -s ../values app/.env")
     server.play(
