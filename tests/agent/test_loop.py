@@ -95,6 +95,8 @@ async def test_a_call_written_as_prose_is_asked_for_again(server, workspace):
         ("<tool_call>read\n<arg_key>path</arg_key>", True),
         ("Mistral marks a call with [TOOL_CALLS], and GLM with <tool_call> tags.", False),
         ('{"name": "Ada", "arguments": []}', False),
+        ('```json\n{"name": "read", "parameters": {"type": "object"}}\n```', False),
+        ('1. Like so:\n\n    ```\n    <tool_call>\n    <invoke name="read">\n    ```', False),
         ('Like so:\n```\n{"name": "read", "arguments": {}}\n```', False),
     ],
 )

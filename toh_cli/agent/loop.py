@@ -40,7 +40,7 @@ NOT_STARTED = "Not run: the user interrupted the turn before this call began."
 _USE_REAL_CALLS = "Your last reply wrote a tool call as text, so it did not run. Make a real tool call."
 # Compiled on first use: most replies hold none of the signs.
 _SIGNS_OF_CALL = ("<", '"name"', "[TOOL_CALLS]")
-_QUOTED_CODE = r"(?ms)^ {0,3}(```|~~~).*?^ {0,3}\1|`[^`\n]+`"
+_QUOTED_CODE = r"(?ms)^ *(```|~~~).*?^ *\1|`[^`\n]+`"
 _CALL_MARKUP = (
     r"</?[｜|]+ ?DSML ?[｜|]+ ?(invoke|parameter|function_calls|tool_calls)|<｜tool▁calls?▁begin｜>"
     r"""|<tool_call>\s*(\{\s*"name"|<function=|[\w.-]+\s*<arg_key>)"""
@@ -48,7 +48,9 @@ _CALL_MARKUP = (
     r"""|(tool_call|function_calls)>\s*(\]<\]minimax\[>\[)?<invoke name="""
     r"|<\|tool_call_argument_begin\|>|\[TOOL_CALLS\]\s*([\w.-]*\[ARGS\]|[\w.-]*\{|\[\s*\{)"
 )
-_CALL_AS_JSON = r'(?m)^\s*\[?\s*\{\s*"name":\s*"([^"]+)",\s*"(?:arguments|parameters)":'
+_CALL_AS_JSON = (  # With a schema in place of arguments, it is a tool's definition.
+    r'(?m)^\s*\[?\s*\{\s*"name":\s*"([^"]+)",\s*"(?:arguments|parameters)":(?!\s*\{\s*"type":\s*"object")'
+)
 
 
 async def run_turn(turn: TurnContext, prompt: UserMessage, route: Route) -> None:
@@ -171,7 +173,7 @@ def _has_call_as_text(reply: AssistantMessage, turn: TurnContext) -> bool:
     if reply.calls or not any(sign in text for sign in _SIGNS_OF_CALL):
         return False
     prose = re.sub(_QUOTED_CODE, "", text)
-    # A code block with no word around it explains nothing.
+    # A reply that is nothing but a code block is no explanation, so that block counts too.
     named = () if turn.schema else re.findall(_CALL_AS_JSON, prose.strip() or text)
     return any(map(turn.tools.get, named)) or re.search(_CALL_MARKUP, prose) is not None
 
