@@ -127,10 +127,13 @@ async def test_commas_separate_globs_and_each_can_be_negated(tools, workspace):
         "*.go, !*_test.go !lib": "a.go",
         "!*.go,!lib": "b,c.md",
         "b,c.md": "b,c.md",
+        f"{workspace}/b,c.md": "b,c.md",
+        f"{workspace}/a.go,{workspace}/lib/*/*.go": "a.go lib/deep/d.go",
         "**/deep": "lib/deep/d.go",
         "*.@(md|rst)": "b,c.md",
     }
     assert {glob: (await output(tools, "find", glob)).replace("\n", " ") for glob in expected} == expected
+    assert (await tools("find", pattern="../lib/*.c,*.h")).status == "error"
 
 
 async def test_code_that_matches_nothing_as_a_pattern_is_looked_for_as_it_is(search, workspace):

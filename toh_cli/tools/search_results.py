@@ -31,7 +31,8 @@ _MAX_NAMED_FILES = 5
 _TIMEOUT = 60
 _SKIPPED_TIMEOUT = 1  # Ignored folders can be huge, and finding nothing must stay quick.
 _BETWEEN_GLOBS = r",(?![^{]*\}|[^[]*\]) *| +(?=!)"
-# What code is full of, and a pattern reads otherwise. The first group is what is surely meant as a pattern.
+_FROM_OUTSIDE = ("/", "~/", "../")
+# The characters to escape in pasted code. The group is regex syntax to keep, such as `.*`, `\w+` or `(a|b)`.
 _SIGN_IN_CODE = r"((?:\\.|\.)[*+?]?|\((?:\?[a-z]+|[^()]*\|[^()]*)\)\??)|[][()*+?]|\$(?=[\w{(])"
 # Why a pattern may not mean what the model thinks.
 _PATTERN_NOTES = {
@@ -181,16 +182,21 @@ async def _require_place(given: str, context: ToolContext, *, may_be_file: bool 
 
 def _split_glob(context: ToolContext, path: str, glob: str) -> tuple[str, str]:
     """Where to search and the glob from there, if the glob starts at a folder that a walk would not reach."""
+    folder = context.resolve(path)
+    if re.search(_BETWEEN_GLOBS, glob):
+        glob = re.sub(rf"(?<![^,! ]){re.escape(str(folder))}/", "./", glob)
+        if any(each.startswith(_FROM_OUTSIDE) for each in re.split(_BETWEEN_GLOBS, glob)):
+            raise ToolError("The globs of a list must start in one folder. Give that as `path`.")
+        return path, glob
     names = PurePosixPath(glob).parts
     fixed = next((n for n, name in enumerate(names) if has_wildcard(name)), len(names))
-    folder = context.resolve(path)
     if fixed == len(names) and not os.path.isdir(folder / os.path.expanduser(glob)):
         fixed -= 1
-    if fixed <= 0 or "/" not in glob or re.search(_BETWEEN_GLOBS, glob):
+    if fixed <= 0 or "/" not in glob:
         return path, glob
     start = os.path.expanduser(PurePosixPath(*names[:fixed]))
     named = folder / start
-    is_out_of_reach = glob.startswith(("/", "~/", "../")) or (
+    is_out_of_reach = glob.startswith(_FROM_OUTSIDE) or (
         os.path.isdir(named) and (real_path(named) != named or is_ignored(named))
     )
     # A denied folder is then refused, as it is in `path`, and not said to have no matches.
@@ -219,7 +225,7 @@ def _glob_filter(glob: str, folder: Path, context: ToolContext) -> Keep:
 
 
 def _with_required_text(globs: Iterable[str]) -> dict[str, str]:
-    """A plain name at the end of one, as in `**/fixtures`, may be a folder's."""
+    """Each glob with text that its matches must hold. `**/fixtures` is widened to match in a folder too."""
     return {re.sub(r"\*.*/[^*?/]+$", r"\g<0>{,/}", glob): required_text(glob) for glob in globs}
 
 
