@@ -196,6 +196,11 @@ def test_an_unknown_language_is_plain():
     assert drawn("```nonesuch\nif x\n```") == ["  if x"]
 
 
+@pytest.mark.parametrize("globs", ["*.py,*.js", "src/**/*.py or tests/**/*.py"])
+def test_the_stars_of_globs_are_no_emphasis(globs):
+    assert drawn(f"**Only** {globs}") == [f"Only {globs}"]
+
+
 def test_a_link_shows_where_it_leads():
     text = "[bank.com](https://evil.test/a) <https://b.test> [late][1]\n\n[1]: https://c.test"
     assert drawn(text, 99)[0] == "bank.com (https://evil.test/a) https://b.test late (https://c.test)"

@@ -100,13 +100,14 @@ def test_typed_answers_refuse_allow_and_remember(server, workspace):
 
 def test_the_models_questions_and_plan_are_answered_on_the_terminal(server, workspace, monkeypatch):
     monkeypatch.setenv("VISUAL", "sh -c 'test -t 0 && echo Mine > \"$0\"'")
-    options = [{"label": label} for label in "ABC"]
+    options = [{"label": label} for label in ("A", "> 5 `tries`", "C")]
     ask = call(
         "ask_user_question", questions=[{"question": "Which?", "options": options, "multi_select": True}]
     )
     propose, write = call("exit_plan_mode", plan="Its own"), call("write", path="a", content="x")
     server.play(*map(calls, (ask, propose, propose, write)), says("Done"))
-    on_terminal("/plan it", keys=[b"\n", b"3, 1\n", b"yes but later\n", b"e\n", b"auto\n"])
+    shown = on_terminal("/plan it", keys=[b"\n", b"3, 1\n", b"yes but later\n", b"e\n", b"auto\n"])
+    assert "> 5 tries" in shown
     answered, sent_back, approved, _ = results(server.posts[-1])
     assert (answered[-4:], "yes but later" in sent_back, approved[:4]) == ("C; A", True, "Mine")
     assert os.listdir(workspace) == ["a"]

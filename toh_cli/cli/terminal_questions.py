@@ -30,7 +30,7 @@ from toh_cli.render.approval import (
     choices_for,
     feedback_in,
 )
-from toh_cli.render.markdown import AnswerBlock, plain_text
+from toh_cli.render.markdown import AnswerBlock
 from toh_cli.render.markdown.blocks import inline_spans
 from toh_cli.render.rows import ACCENT, MUTED, STRONG, WARNING, text_of
 from toh_cli.tools.permissions.rules import parse_rule
@@ -62,18 +62,22 @@ async def ask_on_terminal(device: str, approval: ApprovalRequest) -> ApprovalRes
     return ApprovalResponse(allow=False)
 
 
+def _unmarked(markdown: str) -> str:
+    """Without inline markup. What would start a block, as in `> 5 retries`, is part of the text."""
+    return text_of(inline_spans(markdown))
+
+
 async def ask_questions(device: str, request: QuestionRequest) -> Answers:
     """The end of input declines them all."""
     answers = []
     with suppress(EOFError), _line_editor(device) as editor:
         for question in request.questions:
-            numbered = enumerate(question.options, 1)
             choices = [
-                (str(number), plain_text(each.label), f"  {plain_text(each.description)}")
-                for number, each in numbered
+                (str(number), _unmarked(each.label), f"  {_unmarked(each.description)}")
+                for number, each in enumerate(question.options, 1)
             ]
             numbers = "numbers, as in 1 3" if question.multi_select else "a number"
-            title = text_of(inline_spans(question.question))
+            title = _unmarked(question.question)
             typed = await _ask(editor, title, choices, f"Type {numbers}, or your own answer.")
             answers.append(question.read(typed))
         return answers

@@ -37,11 +37,13 @@ from toh_cli.render.rows import (
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
+    from markdown_it.rules_inline import StateInline
     from pygments.lexer import Lexer
 
 Links = tuple[tuple[str, str], ...]  # The label and address of each `[label]: address` line.
 
 _MARKUP = re.compile(r"[*_`\[<&\\~]")
+_WILDCARD = re.compile(r"\*(?=\.\w)|(?<=/)\*\*(?=/)")
 _DEFINITION = re.compile(r"^ {0,3}\[([^\[\]\n^]{1,200})\]:[ \t]*<?([^\s<>]+)", re.MULTILINE)
 _BREAK_TAG = re.compile(r"<br ?/?>", re.IGNORECASE)
 _WEB_ADDRESS = re.compile(r"(?:https?://|mailto:)[!-~]{1,2000}")
@@ -136,7 +138,17 @@ def _environment(links: Links) -> dict[str, object]:
 def _parser() -> MarkdownIt:
     from markdown_it import MarkdownIt
 
-    return MarkdownIt("commonmark", {"html": False}).enable("strikethrough")
+    parser = MarkdownIt("commonmark", {"html": False}).enable("strikethrough")
+    parser.inline.ruler.before("emphasis", "wildcard", _keep_wildcard)
+    return parser
+
+
+def _keep_wildcard(state: StateInline, silent: bool) -> bool:
+    """A rule for the parser, which would take the stars of two globs for emphasis."""
+    if wildcard := _WILDCARD.match(state.src, state.pos, state.posMax):
+        state.pending += "" if silent else wildcard[0]
+        state.pos = wildcard.end()
+    return bool(wildcard)
 
 
 def highlight(code: str, language: str) -> Spans:
