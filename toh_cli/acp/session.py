@@ -96,7 +96,7 @@ class EditorSession:
         if command is _JOBS:
             await self._send(updates.message(f"\n\n{await self._jobs(rest)}\n\n"))
             return "end_turn"
-        if command is BTW and (self._busy.locked() or self.agent.check):  # It cannot be a checked turn.
+        if command is BTW and (self._busy.locked() or self.agent.check):  # A check refuses it as a turn.
             return await self._answer_beside_the_turn(rest)
         async with self._idle():
             self._is_cancelled = False

@@ -381,7 +381,7 @@ def run_once(new_agent: Callable[[], Agent], prompt: str, attach: Sequence[str |
 
 
 async def run_only_turn(agent: Agent, prompt: Prompt, attach: Sequence[str | Path] = ()) -> TurnResult:
-    """Planning puts the check off until a later turn. Here there is none, so that is a failure."""
+    """Run a turn that no other will follow. It fails if it ends in plan mode with its check not run."""
     result = await agent.run(prompt, attach=attach)
-    is_put_off = result.ok and agent.options.get("check") and not result.check
-    return replace(result, exception=unapproved_plan_error()) if is_put_off else result
+    is_unchecked = result.ok and agent.options.get("check") and not result.check
+    return replace(result, exception=unapproved_plan_error()) if is_unchecked else result

@@ -42,7 +42,7 @@ class _TurnState:
         self.timer: asyncio.TimerHandle | None = None
         self.recorder: TurnRecorder | None = None
         self.roots: tuple[Path, ...] = ()  # Those that the recorder follows.
-        self.covers_repository = False  # Whether they include all of the one around the workspace.
+        self.covers_repository = False  # Whether those reach beyond a subfolder, to its whole repository.
         self.open_calls: set[tuple[str, Hashable]] = set()  # By turn, since a subagent's ids are its own.
         self.has_begun = False
         self.has_failed = False

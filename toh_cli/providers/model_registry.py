@@ -117,7 +117,7 @@ def default_model_of(provider: Provider) -> str | None:
 
 
 def suggest_model(provider: Provider, id: str) -> str | None:
-    """The listed model that an unlisted id is probably a typo of. A suffix such as `:nitro` is none."""
+    """The listed model that an unlisted id is probably a typo of. A suffix like `:nitro` is no typo."""
     listed = _listed(provider, load_discovered_models(provider))
     return None if not listed or id in listed or id.rpartition(":")[0] in listed else closest(id, listed)
 

@@ -215,7 +215,8 @@ class _Run:
             only_reads = await self._prepare(launch)
             if only_reads:  # Nobody approved it, so it must be the program that it seems.
                 launch.environment = reading_environment(launch.folder, launch.environment)
-                if launch.sandboxed:  # No hook runs where git cannot write, and `git config` would show this.
+                # Git runs hooks only when it writes, which it cannot here. So show the project's own path.
+                if launch.sandboxed:
                     settings = launch.environment["GIT_CONFIG_PARAMETERS"]
                     launch.environment["GIT_CONFIG_PARAMETERS"] = settings.replace(_NO_HOOKS, "")
             launch.environment |= self._not_denied(self._added_variables(launch, only_reads))

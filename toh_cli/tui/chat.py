@@ -263,7 +263,8 @@ class Chat:
         """Return drafts to the editor, ahead of whatever has been typed since."""
         kept = [*filter(None, drafts)]
         if (len(kept) > 1 or self.view.draft) and any(map(self.is_command, kept)):
-            kept = [draft for draft in kept if not self.is_command(draft)]  # One would run what follows it.
+            # Joined to other text, a command would take that for its argument.
+            kept = [draft for draft in kept if not self.is_command(draft)]
             self.flash("Your command is under ↑")
         if kept:
             self.view.draft = "\n\n".join(filter(None, (*kept, self.view.draft)))

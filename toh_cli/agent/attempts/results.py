@@ -39,7 +39,7 @@ from toh_cli.sessions.checkpoints import (
 from toh_cli.sessions.checkpoints.revert import Reversion
 
 _RACED = "it was saved before the attempt's command changed it"
-_VERSION = ".v2"  # Of the journal's format. It ends the folder's name, so a later toh's is never touched.
+_VERSION = ".v2"  # Ends a folder's name, so that toh never cleans up a journal of another format.
 
 
 class AttemptWork:
@@ -65,7 +65,7 @@ class AttemptWork:
         # Dependencies, and what was too large to save.
         self.left_out = {path for path in self._steps if not bulky.isdisjoint(folders_above(path))}
         self.left_out.update(moved(each.path) for source in self.sources for each in source.uncovered())
-        for call in calls:  # What it deleted may have gone into a new file that is left out.
+        for call in calls:  # A deletion may be half of a rename whose new file is left out.
             if any(each.is_file and each.effect == "made" for each in call.uncovered):
                 self.left_out.update(moved(each.path) for each in call.changes if not each.after)
 
@@ -139,9 +139,9 @@ class AttemptsFolder:
         return {shown(path): why for path, why in failures.items()}
 
     def backdate_outputs(self) -> None:
-        """So that a build does not take them for newer than the user's saves.
+        """Give the applied ignored files this folder's date, or a build would skip the user's later saves.
 
-        Only once undo has seen them, which takes a new file with an old date for one that was moved in.
+        Call it after the checkpoint is recorded: undo takes a new file with an old date for one moved in.
         """
         for path in self._outputs:
             with suppress(OSError):

@@ -177,7 +177,7 @@ class Baseline:
                     differences.append(Difference(path, None, Entry(0, 0, 0, 0, 0, 0, reason=UNREADABLE)))
                 continue
             if _is_unchanged(before, after):
-                # It gets its copy now. A blob can have passed through a filter of which no trace is left.
+                # Copy a named file now. Git's blob may differ from it, if a filter has since been removed.
                 if before and after and (before.reason or before.blob) and path in named:
                     self._put(path, found.setdefault(path, after))
                 continue
@@ -238,7 +238,7 @@ class Baseline:
         return False
 
     def worth_naming(self, paths: Iterable[str]) -> Iterator[str]:
-        """Of the paths in a command. It may only read them, so they share one limit."""
+        """Those of a command's files to copy despite the limits. It may just read them, so they share one."""
         room = _MAX_NAMED_BYTES
         for path in sorted(filter(self.needs_naming, paths)):
             with suppress(OSError):

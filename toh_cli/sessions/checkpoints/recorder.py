@@ -137,8 +137,8 @@ class TurnRecorder:
         self._header = header
         self._name = name or new_name()
         self._head_moves = b""  # What its commands have added to the reflog.
-        self._deleted: dict[str, str] = {}  # The references that they have deleted, other than their own.
-        self._own_references: set[str] = set()
+        self._deleted: dict[str, str] = {}  # The branches, tags and stashes that they have deleted.
+        self._own_references: set[str] = set()  # Those that they made, which are no loss.
 
     def prepare(self) -> Baseline:
         """The slow part of a first call, which can be done while the model thinks."""
@@ -181,7 +181,7 @@ class TurnRecorder:
 
     def begin_at_once(self, key: Hashable, label: str, command: str, jobs: Sequence[str]) -> bool:
         """`begin` for a command, if it is known that there is nothing to look at. This does not block."""
-        if _needs_a_look(command) or not (baseline := self._quiet_baseline()):
+        if _may_change_unwatched(command) or not (baseline := self._quiet_baseline()):
             return False
         if any(map(baseline.needs_naming, provenance.words_as_paths(command, self._root))):
             return False
@@ -246,7 +246,7 @@ class TurnRecorder:
     def _quiet_baseline(self) -> Baseline | None:
         """None unless it is current, and no open call can change what no watch reports on."""
         running = (call.running for call in self.calls.values())
-        if any(call.files or _needs_a_look(call.command) for call in running):
+        if any(call.files or _may_change_unwatched(call.command) for call in running):
             return None
         baseline = self.recorder.baseline
         if not (baseline and baseline.is_usable_for(self.trees) and baseline.is_current()):
@@ -462,7 +462,8 @@ class _CallReport:
         return os.fsencode(path.removeprefix(os.path.join(self._root, "")).removesuffix("/."))
 
 
-def _needs_a_look(command: str) -> bool:
+def _may_change_unwatched(command: str) -> bool:
+    """Whether it may change what no watch reports on: files outside the workspace, or git's references."""
     return provenance.may_name_paths(command) or may_delete_references(command)
 
 

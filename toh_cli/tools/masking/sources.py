@@ -168,8 +168,8 @@ class SecretSources:
             status, data = os.stat(path), _read_start(path)
             is_secret = reason == "secret" or self._is_secret(path, policy)
             name = os.path.basename(path)
-            is_users = re.fullmatch(_USER_SETTINGS, name) and not policy.is_in_project(real_path(path))
-            if reason == "settings" or (is_users and not is_secret):
+            is_users_config = re.fullmatch(_USER_SETTINGS, name) and not policy.is_in_project(real_path(path))
+            if reason == "settings" or (is_users_config and not is_secret):
                 self._learn(parsing.credentials_in_settings(data))
             elif is_secret and not re.fullmatch(_PUBLIC_FILES, name):
                 self._parse_file(real_path(path), data)

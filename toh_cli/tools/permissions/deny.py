@@ -220,7 +220,7 @@ class DenyRules:
             if pattern in ("./*", "./**"):  # So that a sandbox closes the folder, and with it new files too.
                 pattern = ""
             bases = ["" if folder == root and pattern.startswith("**/") else str(real_path(folder))]
-            # A rule holds in both a worktree and the main checkout, unless it names the latter as a whole.
+            # A rule holds in both a worktree and the main checkout, unless it names that whole checkout.
             if main != top and bases[0]:
                 if (inside := _inside(bases[0], str(top))) is not None:
                     bases.append(str(real_path(main / inside)))

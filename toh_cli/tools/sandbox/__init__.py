@@ -181,7 +181,8 @@ class Bubblewrap:
             *("--seccomp", str(reading), "--chdir", str(launch.folder), "--"),
             *(["setsid", "-c"] if launch.has_terminal else []),  # Or Ctrl-C would end the sandbox itself.
         ]
-        # Even `sort` and `tac` need temp files. Those of a command that only reads end with its own /dev.
+        # /tmp is read-only for a command that only reads, but `sort` and `tac` need temp files. Its /dev/shm
+        # is private. A command that names $TMPDIR is looking for what earlier ones left there.
         temp = "/tmp" if layout.is_writable or "TMPDIR" in launch.arguments[-1] else "/dev/shm"
         launch.environment |= {"TMPDIR": temp, "XDG_CACHE_HOME": "/tmp/.cache"}
         launch.pass_fds.append(reading)

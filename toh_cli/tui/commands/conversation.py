@@ -53,7 +53,7 @@ _LEVELS: dict[Thinking, str] = {
     "omit": "The provider's default",
 }
 _RULE_SOURCES = {
-    "flag": "for this session",  # After /worktree, those of approvals are among these.
+    "flag": "for this session",  # /worktree passes the session's own rules on as flags.
     "settings": "from the settings",
     "session": "for this session",
     "command": "for the running command",
