@@ -164,6 +164,8 @@ def test_a_projects_model_counts_only_while_it_is_trusted(home, workspace):
         ("Title: $TITLE", 'TITLE="a b"', "Title: a b"),
         ("Title: $TITLE", "TITLE=a briefly", "Title: a\n\nbriefly"),
         ("Fix $1.", "12 but keep the 12 tests", "Fix 12.\n\nbut keep the 12 tests"),
+        ("Fix $1.", '"a b" see:\n  f("x y", "\\d")', 'Fix a b.\n\nsee:\n  f("x y", "\\d")'),
+        ("Fix $1.", "12 it's\n  broken", "Fix 12.\n\nit's\n  broken"),
         ("Fix $1 of $ARGUMENTS", "a b", "Fix a of a b"),
         ("$ARGUMENTSの$1を$issueに", "a", "aのaをaに"),
         ("Write $1_v2.md and $ARGUMENTS_test.go for $1k", "a", "Write a_v2.md and a_test.go for $1k"),

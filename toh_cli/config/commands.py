@@ -18,6 +18,7 @@ _PLACEHOLDER = (
 )
 _AWK_PROGRAM = r"awk\b[^\n|`]{0,200}?('[^'\n]{0,200}(?:\{[^']{0,2000}\}|\$\d+ ?[<>=!~])[^'\n]{0,200}')"
 _QUOTED = r"""(?s)\\.|"(?:\\.|[^"\\])*"|'[^']*'|(["'])"""  # The group is a quote that is still open.
+_TYPED_WORD = r"""(?s)(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|[^ \t\r\n])+[ \t\r\n]*"""  # With the blanks after it.
 _INERT = r"[\w@%+=:,./ -]*"
 
 _COMMON_FIELDS = ("name", "description", "when_to_use", "model")
@@ -40,9 +41,9 @@ def split_body(body: str) -> Iterator[Piece]:
 def fill_in(body: str, arguments: str, names: Sequence[str], variables: Mapping[str, str]) -> list[Piece]:
     """`names` are those of the positional arguments. Arguments that find no place follow the body."""
     try:
-        words = shlex.split(arguments)
+        words, typed = shlex.split(arguments), re.findall(_TYPED_WORD, arguments)
     except ValueError:  # An apostrophe in ordinary prose.
-        words = arguments.split()
+        words, typed = arguments.split(), re.findall(r"\S+\s*", arguments)
     pieces = [(piece, list(_placeholders(piece.text))) for piece in split_body(body)]
     used = {match[2] for _, matches in pieces for match in matches if len(match[1]) != 1}
     first = 0 if used & {"0", "ARGUMENTS[0]"} else 1
@@ -59,8 +60,9 @@ def fill_in(body: str, arguments: str, names: Sequence[str], variables: Mapping[
     values = given | {f"{{{name}}}": value for name, value in variables.items()}
     filled = [piece._replace(text=_filled(piece, matches, values)) for piece, matches in pieces]
     last = max((n for name, n in positions.items() if name in used), default=-1)
-    unplaced = (word for word in words[last + 1 :] if not any(word.startswith(f"{name}=") for name in used))
-    rest = arguments if used.isdisjoint(given) else " ".join(unplaced)
+    assigned = tuple(f"{name}=" for name in used)
+    unplaced = (typed[n] for n, word in enumerate(words) if n > last and not word.startswith(assigned))
+    rest = arguments if used.isdisjoint(given) else "".join(unplaced).rstrip()
     return [*filled, Piece(f"\n\n{rest}")] if rest and "ARGUMENTS" not in used else filled
 
 
