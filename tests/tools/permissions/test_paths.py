@@ -49,7 +49,8 @@ async def test_a_login_with_an_everyday_name_is_secret_only_if_git_ignores_it_as
     git(workspace, "init", "-q")
     secret = {"secrets/db_password.txt": "Tr0ub4dor-and-3\n", "auth.json": '{"password": "c0rrect-horse"}'}
     plain = {"locales/auth.json": '{"password": "Passwort"}', "dist/reset_password.txt": "Click here"}
-    make_files(workspace, secret | plain | {".gitignore": "secrets/\n/auth.json\ndist\n"})
+    plain["tokenizer/token.json"] = "{}"
+    make_files(workspace, secret | plain | {".gitignore": "secrets/\n/auth.json\ndist\ntokenizer\n"})
     assert [name for name in secret | plain if PathPolicy(workspace).is_secret(workspace / name)] == [*secret]
     output = (await open_tools("full")("bash", command="cat secrets/* auth.json locales/*")).output
     assert [word in output for word in ("Tr0ub4dor", "horse", "Passwort")] == [False, False, True]

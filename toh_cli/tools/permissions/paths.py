@@ -348,7 +348,7 @@ class PathPolicy:
                 return False
         if (stamps := _ignore_stamps(path.parent)) != self._checked_names.get(path):
             rule = query_git(path.parent, self.root, "check-ignore", "--verbose", "--", f"./{path.name}")
-            if re.search(rb"(?i):\d+:(?!!)[^\t]*(secret|auth|token|password|key)[^\t]*\t", rule):
+            if re.search(rb"(?i):\d+:(?!!)[^\t]*(secret|password|(auth|token|key)s?(?![a-z]))[^\t]*\t", rule):
                 self._ignored_by_name.add(path)
             self._checked_names[path] = stamps
         return path in self._ignored_by_name
