@@ -24,10 +24,19 @@ async def test_quitting_prints_the_last_exchange_and_the_totals(server, capsys):
     async with plain_chat() as chat:
         await say(chat, "first")
         await say(chat, "second")
-        print_farewell(chat.agent.session, chat.agent.redactor, False)
+        print_farewell(chat.agent.session, chat.agent.redactor, False, chat.failure)
     *exchange, totals = filter(None, map(str.strip, capsys.readouterr().out.split("\n")))
     assert exchange == ["› second", "It is new."]
     assert totals.startswith("Session total: 150 in (60% cached) · 30 out · ")
+
+
+async def test_quitting_after_a_failed_turn_says_so_until_another_succeeds(server, capsys):
+    server.play(says("All fixed, and", finish="length"), says("Done."))
+    async with plain_chat() as chat:
+        for has_failed in (True, False):
+            await say(chat, "go")
+            print_farewell(chat.agent.session, chat.agent.redactor, False, chat.failure)
+            assert ("The turn did not succeed" in capsys.readouterr().out) is has_failed
 
 
 async def test_the_last_reply_is_copied_and_printed_after_a_compaction(server, capsys):
@@ -35,7 +44,7 @@ async def test_the_last_reply_is_copied_and_printed_after_a_compaction(server, c
     async with plain_chat() as chat:
         for draft in ("go", "/compact", "/copy"):
             await say(chat, draft)
-    print_farewell(chat.agent.session, chat.agent.redactor, False)
+    print_farewell(chat.agent.session, chat.agent.redactor, False, chat.failure)
     assert (chat.view.copied, "The answer." in capsys.readouterr().out) == (["The answer."], True)
 
 

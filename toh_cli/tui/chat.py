@@ -196,6 +196,7 @@ class Chat:
         self.ready = asyncio.Event()  # Set by the view once it has taken what was typed ahead.
         self.resources: list[str] = []  # Those of the MCP servers, as SERVER:URI.
         self.retry_command = ""  # The command that retries the work that has just failed.
+        self.failure = ""  # Why the last turn failed.
         self.last_attempts: Sequence[AttemptResult] = ()
         self.next_start: ChatStart | None = None  # Set to open the chat again, elsewhere, once it has closed.
         self._is_turn_running = False  # Unlike a shell command or a compaction, a turn can be steered.
@@ -351,7 +352,8 @@ class Chat:
 
     async def show_branch(self) -> None:
         """The conversation has become another, in which there is nothing to retry."""
-        self.retry_command, self._unsent, self.status.footer.speed = "", "", None
+        self.retry_command = self.failure = self._unsent = ""
+        self.status.footer.speed = None
         self.view.transcript.load(Document(await asyncio.to_thread(session_blocks, self.agent.session)))
 
     # Telling and asking the user
@@ -458,6 +460,8 @@ class Chat:
         finally:
             self._is_turn_running = False
         self._unsent = draft if result.error and self.agent.session.context[-1:] == last_before else ""
+        if not self._unsent:
+            self.failure = result.error.message if result.error else ""
         self.restore_drafts(self._unsent)
         self.start_servers()  # What they offer may have changed.
         await self.title.after_turn(succeeded=result.ok)

@@ -63,10 +63,12 @@ async def print_and_wait(blocks: Sequence[Block]) -> None:
         asyncio.get_running_loop().remove_reader(_STDIN)
 
 
-def print_farewell(session: Session, redactor: Redactor, cost_is_estimate: bool) -> None:
+def print_farewell(session: Session, redactor: Redactor, cost_is_estimate: bool, failure: str) -> None:
     """The last prompt, the last reply to it and the session's totals, since the chat's screen is gone."""
     exchange, usage = redactor.redact_content(last_exchange(session)), session.usage
     blocks = [block for block in blocks_of(exchange) if not isinstance(block, Thought)]
+    if failure:  # The reply may claim otherwise.
+        blocks.append(NoticeBlock(f"The turn did not succeed: {failure}", "!"))
     totals = format_totals(usage, session.cost, cost_is_estimate)
     _print([*blocks, NoticeBlock(f"Session total: {totals}")] if usage.prompt else blocks)
 

@@ -59,7 +59,7 @@ def run_chat(start: ChatStart) -> ChatStart | None:
     if session.context and not (app.error or chat.next_start):
         from toh_cli.tui.external import print_farewell
 
-        print_farewell(session, chat.agent.redactor, chat.status.footer.cost_is_estimate)
+        print_farewell(session, chat.agent.redactor, chat.status.footer.cost_is_estimate, chat.failure)
     for event in app.closing_events:
         if isinstance(event, Notice):  # Such as which jobs were left running.
             print(f"toh: {printable(event.message)}", file=sys.stderr)
