@@ -127,6 +127,11 @@ async def test_a_mention_can_name_lines(workspace, mention, lines):
     assert note.text.endswith(f">\n{lines}\n</attachment>")
 
 
+async def test_blank_lines_at_the_end_of_a_range_are_counted(workspace):
+    (workspace / "a.txt").write_text("1\n2\n\n\n5\n")
+    assert [part.label for part in await attach_files("@a.txt:2-4", workspace)] == ["a.txt:2-4 (3 lines)"]
+
+
 async def test_lines_can_come_from_a_file_that_is_too_large_to_attach(workspace):
     (workspace / "big.log").write_bytes(b"first\n" + b"x" * MAX_TEXT_BYTES + b"\nlast\n")
     first, last = await attach_files("@big.log:1 @big.log:3", workspace)

@@ -117,7 +117,7 @@ async def attach_bytes(data: bytes, name: str) -> UserPart:
     if looks_like_image(data):
         return await store_image(data, name)
     text = text_in(data, name)
-    details = plural(text.count("\n") + 1, "line") if text else "empty"
+    details = plural(len(data.splitlines()), "line") if text else "empty"
     if unreadable := text.count("\ufffd"):
         details += f", {plural(unreadable, 'character')} {NOT_UTF8}"
     return Note(f'<attachment name="{name}">\n{text}\n</attachment>', f"{name} ({details})")
