@@ -52,6 +52,15 @@ def test_the_model_gets_numbered_lines_of_every_change_but_no_secret(server, wor
     assert not [text for text in (SECRET, "DENIED", "plain words", "other words") if text in sent(server)]
 
 
+def test_what_is_only_staged_is_reviewed_since_a_commit_would_take_it(server, workspace):
+    make_files(workspace, {"a.py": "one\ntwo\nthree\nFOUR\n", "new.py": "NEW\n", ".env": "plain words\n"})
+    git(workspace, "add", ".")
+    git(workspace, "restore", "--source=HEAD", ".")
+    server.play(finds(*(found := [finding(line=4), finding("new.py", 1)])))
+    assert toh_cli.review(model=MODEL).data == {"findings": found}
+    assert [text in sent(server) for text in ("4 +FOUR", "1 +NEW", "plain words")] == [True, True, False]
+
+
 def test_it_changes_nothing_whatever_the_settings_allow(server, workspace, configure):
     configure('mode = "full"\nallow = ["bash:touch *", "edit:*"]')
     make_files(workspace, {"a.py": "new\n"})

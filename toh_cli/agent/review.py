@@ -212,10 +212,11 @@ class Change(Struct, frozen=True):
     revisions: tuple[str, ...]  # The old one, and the new one unless that is the working tree.
     tracked: list[str]
     untracked: list[str]
+    staged: list[str]  # Changed only in the index, which is what a commit takes.
 
     @property
     def paths(self) -> list[str]:
-        return [*self.tracked, *self.untracked]
+        return [*self.tracked, *self.untracked, *self.staged]
 
     @property
     def command(self) -> str:
@@ -225,6 +226,9 @@ class Change(Struct, frozen=True):
         """The patches that fit in `limit` characters, the smallest first, and the names of the others."""
         excluded = (f":(exclude,literal){name}" for name in left_out)
         output = run_git(self.top, *_DIFF, *_PLAIN_FORM, *self.revisions, "--", ".", *excluded)
+        if staged := [f":(literal){name}" for name in self.staged if name not in left_out]:
+            cached = run_git(self.top, *_DIFF, *_PLAIN_FORM, "--cached", *self.revisions, "--", *staged)
+            output += re.sub(rb"(?m)^diff --git .*\n", rb"\g<0>staged, but not in the working tree\n", cached)
         patches = re.split(r"(?m)^diff --git ", output.decode(errors="replace"))[1:]
         kept, too_large, room = [], [], limit
         for patch in sorted(patches, key=len):
@@ -245,10 +249,11 @@ class Change(Struct, frozen=True):
         """Of the new file or, if that was deleted, the old one. 0 if the repository has neither."""
         if name.startswith("../") or "\0" in name:
             return 0
-        if len(self.revisions) == 1 and os.path.lexists(self.top / name):
+        if len(self.revisions) == 1 and name not in self.staged and os.path.lexists(self.top / name):
             content: bytes | None = _content(self.top / name)
         else:
-            blobs = (try_git(self.top, "cat-file", "blob", f"{each}:{name}") for each in self.revisions[::-1])
+            versions = (":0", *self.revisions) if name in self.staged else self.revisions[::-1]
+            blobs = (try_git(self.top, "cat-file", "blob", f"{each}:{name}") for each in versions)
             content = next((blob for blob in blobs if blob is not None), None)
         return 0 if content is None else content.removesuffix(b"\n").count(b"\n") + 1
 
@@ -279,12 +284,18 @@ def find_change(folder: Path, base: str | None, commit: str | None) -> Change:
     else:
         has_commit = try_git(top, "rev-parse", "--verify", "HEAD")
         title, revisions = "the uncommitted work", ("HEAD" if has_commit else _empty_tree(top),)
+    tracked = _changed_paths(top, *revisions)
+    if commit:
+        return Change(title, top, revisions, tracked, [], [])
+    untracked = split_paths(run_git(top, "ls-files", "-z", "--others", "--exclude-standard"))
+    staged = set(_changed_paths(top, "--cached", *revisions)).difference(tracked, untracked)
+    return Change(title, top, revisions, tracked, untracked, sorted(staged))
+
+
+def _changed_paths(top: Path, *arguments: str) -> list[str]:
     # Unlike --name-only, this passes over a file that was only touched.
-    counts = split_paths(run_git(top, *_DIFF, "--no-renames", "--numstat", "-z", *revisions, "--"))
-    untracked = (
-        [] if commit else split_paths(run_git(top, "ls-files", "-z", "--others", "--exclude-standard"))
-    )
-    return Change(title, top, revisions, [each.split("\t", 2)[2] for each in counts], untracked)
+    counts = split_paths(run_git(top, *_DIFF, "--no-renames", "--numstat", "-z", *arguments, "--"))
+    return [each.split("\t", 2)[2] for each in counts]
 
 
 def _text(top: Path, *arguments: str) -> str:
