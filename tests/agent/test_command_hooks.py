@@ -1,16 +1,17 @@
 import asyncio
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
 from support.agent import MODEL, collect, new_agent, turn
 from support.chat import call, calls, results, says
 from support.chat_view import plain_chat, say, settled
-from support.program import DEEPSEEK, KEY, needs, toh
+from support.program import DEEPSEEK, KEY, needs, start, toh
 from support.tools import git, is_running, make_files
 from support.trust import asks, trust_all
-from support.waiting import until
+from support.waiting import until, wait_for
 
 from toh_cli.agent import command_hooks
 from toh_cli.config.project import settings_items
@@ -96,6 +97,16 @@ async def test_a_session_starts_once_and_ends_when_another_takes_its_place(serve
         "clear",
         "other",
     ]
+
+
+def test_an_interrupt_stops_the_hook_that_ends_a_session_and_keeps_the_answer(server):
+    set_up(SessionEnd=handler("echo $$ > ../pid; sleep 60", timeout=60))
+    server.play(says("Done."))
+    with start(*DEEPSEEK, "go") as process:
+        wait_for(lambda: Path("../pid").exists() and Path("../pid").read_text())
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(10), process.stdout.read()) == (0, b"Done.\n")
+    assert not is_running(Path("../pid").read_text().strip())
 
 
 async def test_a_session_starts_when_the_chat_opens(server):

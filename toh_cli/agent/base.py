@@ -162,6 +162,7 @@ class BaseAgent:
     async def _close(self) -> None:
         await self._runner.aclose()
         if self._builder.command_hooks:
+            await self._runner.run_last(self._builder.command_hooks.end_session)
             await self._builder.command_hooks.aclose()
         await self._release_jobs()
         self._presence.close()

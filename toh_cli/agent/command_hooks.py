@@ -244,7 +244,7 @@ class CommandHooks(Hooks):
         earlier = self._latest
         if not earlier or earlier.session is not turn.session:
             switch = "resume" if turn.session.context else "clear"
-            await self._end_session(switch)
+            await self.end_session(switch)
             source = switch if earlier or turn.session.context else "startup"
             self._start_notes = await self._start_session(turn, source, in_turn=in_turn)
         self._latest = turn
@@ -350,7 +350,6 @@ class CommandHooks(Hooks):
 
     async def aclose(self) -> None:
         self._stop_idle_timer()
-        await self._end_session("other")
         await self._runner.aclose()
 
     async def _start_session(self, turn: TurnContext, source: str, *, in_turn: bool) -> list[Note]:
@@ -360,7 +359,7 @@ class CommandHooks(Hooks):
         report_blocks(turn, answers)
         return _notes(answers)
 
-    async def _end_session(self, reason: str) -> None:
+    async def end_session(self, reason: str = "other") -> None:
         turn, self._latest = self._latest, None
         if turn:
             report_blocks(turn, await self._runner.fire(turn, "SessionEnd", {"reason": reason}, reason))

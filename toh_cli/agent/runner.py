@@ -151,6 +151,13 @@ class Runner:
         async with self._lock:
             pass
 
+    async def run_last(self, work: Work) -> None:
+        """After `aclose`. `cancel` ends it, as it does a turn."""
+        self._task = asyncio.Task(work())
+        with suppress(asyncio.CancelledError):
+            await self._task
+        self._task = None
+
     async def _finish(self, task: asyncio.Task[object], finish: Finish[T]) -> T:
         error: Exception | None = None
         try:
