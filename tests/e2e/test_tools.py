@@ -1,6 +1,7 @@
 """The tools inside the real program."""
 
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -56,3 +57,16 @@ def test_a_subagent_has_its_parents_folders_temp_files_and_servers(server, works
     )
     toh_json(*DEEPSEEK, "-C", "app", "--add-dir", "../lib", "--mode", "auto", "go")
     assert [(workspace / name).read_text() for name in ("lib/out", "app/note")] == ["served", "kept\n"]
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="Its file names are always UTF-8")
+def test_files_are_read_and_changed_in_a_folder_whose_name_is_not_utf8(server, workspace):
+    (folder := workspace / "caf\udce9").mkdir()
+    (folder / "a").write_text("old")
+    server.play(calls(call("read", path="a")), calls(call("write", path="a", content="new")), says("ok"))
+    assert toh_json(*DEEPSEEK, "-C", str(folder), "--mode", "full", "go")["files_changed"]
+    assert (folder / "a").read_text() == "new"
+
+
+def test_an_argument_that_is_not_utf8_is_called_that():
+    assert "not UTF-8" in toh_json("mcp", "add", "s", "caf\udce9", status=2)["error"]["message"]

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from support.scenes import user
 from toh_cli.core.errors import TohError
-from toh_cli.core.messages import Message, ToolResult, ToolSpec
+from toh_cli.core.messages import Message, ToolResult, ToolSpec, encode_json
 from toh_cli.core.secrets import Redactor
 from toh_cli.providers.route import Model, Route
 from toh_cli.transports.accumulator import MessageAccumulator
-from toh_cli.transports.history import derive_history, encode_json
+from toh_cli.transports.history import derive_history
 from toh_cli.transports.request import Request
 from toh_cli.transports.send import wire_for
 

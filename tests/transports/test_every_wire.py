@@ -14,9 +14,8 @@ from support.streams import STREAMS, frame, named
 from support.wires import body_for, failure, read, results_of, route_to, wire_request
 
 from toh_cli.core.events import ReasoningDelta, TextDelta, ToolCallDelta
-from toh_cli.core.messages import Image, Text, ToolSpec, Usage, UserMessage
+from toh_cli.core.messages import Image, Text, ToolSpec, Usage, UserMessage, encode_json
 from toh_cli.transports import reader
-from toh_cli.transports.history import encode_json
 from toh_cli.transports.request import RequestImage
 
 each_wire = pytest.mark.parametrize("api", STREAMS)

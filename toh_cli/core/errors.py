@@ -264,6 +264,9 @@ def explain(error: Exception) -> TohError:
             return error
         case OSError(strerror=str(cause)):
             return TohError("STORAGE", f"{error.filename}: {cause}." if error.filename else f"{cause}.")
+        case UnicodeEncodeError(encoding="utf-8"):
+            hint = "Rename the file or folder, or type the argument again."
+            return TohError("USAGE", "A name or an argument is not UTF-8 text.", hint)
         case MemoryError():
             return TohError("INTERNAL", "toh ran out of memory.", "Give it more, or start a new session.")
         case _:

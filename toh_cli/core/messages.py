@@ -255,9 +255,19 @@ def images_in(message: Message) -> tuple[Image, ...]:
             return ()
 
 
+def encode_json(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # A lone surrogate, as in the name of a file that is not UTF-8.
+        import json
+
+        text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False, separators=(",", ":"))
+        return text.encode(errors="replace")
+
+
 def as_text(value: object) -> str:
     """A string as it is, and anything else as JSON."""
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    return value if isinstance(value, str) else encode_json(value).decode()
 
 
 def too_deep(value: Any) -> bool:

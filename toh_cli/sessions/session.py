@@ -23,6 +23,7 @@ from toh_cli.core.messages import (
     Usage,
     UserMessage,
     Value,
+    encode_json,
 )
 from toh_cli.core.options import Thinking, ToolSet
 from toh_cli.core.storage import PRIVATE, acquire_lock
@@ -168,7 +169,7 @@ class SessionLog:
         return self._file
 
     def append(self, entry: LogEntry) -> None:
-        record = msgspec.json.encode(entry) + b"\n"
+        record = encode_json(entry) + b"\n"
         try:
             file = self.lock()
             size = os.fstat(file.fileno()).st_size

@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-import msgspec
 from msgspec.structs import replace
 
 from toh_cli.core.messages import (
@@ -22,6 +21,7 @@ from toh_cli.core.messages import (
     ToolCall,
     ToolResult,
     UserMessage,
+    encode_json,
     images_in,
 )
 from toh_cli.core.text import is_visible
@@ -73,15 +73,6 @@ class HistoryCache:
             self._encoded.append((item, data))
         start = encode_json(body | {name: []}).removesuffix(b"]}")
         return b"".join([start, *(data for _, data in self._encoded), b"]}"])
-
-
-def encode_json(value: Json) -> bytes:
-    try:
-        return msgspec.json.encode(value)
-    except UnicodeEncodeError:  # A lone surrogate, as in the name of a file that is not UTF-8.
-        import json
-
-        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
 def derive_history(

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from toh_cli.config.settings import RetrySettings
 from toh_cli.core.errors import REASONS, Command, Hint, TohError, login_command, suggest
 from toh_cli.core.events import Emit, Notice
-from toh_cli.core.messages import AssistantMessage, Refusal
+from toh_cli.core.messages import AssistantMessage, Refusal, encode_json
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import one_line
 from toh_cli.net import Response
@@ -23,7 +23,7 @@ from toh_cli.net.client import HttpClient
 from toh_cli.providers.auth import request_headers
 from toh_cli.providers.route import Route
 from toh_cli.transports.accumulator import MessageAccumulator
-from toh_cli.transports.history import FRESH_START, derive_history, encode_json
+from toh_cli.transports.history import FRESH_START, derive_history
 from toh_cli.transports.reader import StreamReader
 from toh_cli.transports.request import Feature, Request, WireRequest
 

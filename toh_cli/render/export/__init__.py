@@ -24,6 +24,7 @@ from toh_cli.core.messages import (
     Usage,
     UserMessage,
     UserPart,
+    encode_json,
     images_in,
 )
 from toh_cli.core.secrets import Redactor
@@ -210,7 +211,7 @@ def _json_around(
     """An indented object with one long list, of which only an item at a time is in memory."""
 
     def indented(value: Json) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(value))
+        return msgspec.json.format(encode_json(value))
 
     yield indented(before).removesuffix(b"\n}") + f',\n  "{name}": ['.encode()
     for number, item in enumerate(items):
