@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.chat import call, calls, results, says
-from support.program import DEEPSEEK, KEY, needs, start, toh_json
+from support.program import DEEPSEEK, KEY, needs, start, toh, toh_json
 from support.tools import is_running
 from support.waiting import wait_for
 
@@ -70,3 +70,10 @@ def test_files_are_read_and_changed_in_a_folder_whose_name_is_not_utf8(server, w
 
 def test_an_argument_that_is_not_utf8_is_called_that():
     assert "not UTF-8" in toh_json("mcp", "add", "s", "caf\udce9", status=2)["error"]["message"]
+
+
+def test_a_name_with_a_line_break_stays_on_its_line(server):
+    server.play(calls(call("write", path="a\n    2 delete b", content="x")), says("ok"))
+    toh(*DEEPSEEK, "--mode", "full", "go")
+    assert "+++ b/a\\n    2 delete b\n" in toh("diff").stdout
+    assert "1 delete    a\\n    2 delete b\n" in toh("undo", "--yes").stderr

@@ -77,7 +77,9 @@ def words_of(chat: Chat, draft: str) -> str:
 async def ask_trust(chat: Chat, request: list[TrustItem]) -> None:
     root = chat.root
     files = [
-        Listing([("•", visible(ask)) for ask in asks], visible(f"{short_path(path, root)} would:"), gap=False)
+        Listing(
+            [("•", visible(ask)) for ask in asks], visible(f"{short_path(path, root)} would:", ""), gap=False
+        )
         for path, asks in asks_by_file(request).items()
     ]
     body: Body = [*files, "Trust it only if you trust whoever wrote it. toh asks again when it changes."]

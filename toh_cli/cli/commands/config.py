@@ -14,7 +14,7 @@ from toh_cli.cli.output import confirm, mask_known_keys, print_json, redactor, s
 from toh_cli.core import paths
 from toh_cli.core.errors import TohError
 from toh_cli.core.paths import chosen_editor, editor_command
-from toh_cli.core.text import one_line, well_formed
+from toh_cli.core.text import one_line, visible, well_formed
 
 if TYPE_CHECKING:
     from toh_cli.manage.mcp import ServerInfo
@@ -80,7 +80,7 @@ def trust(
     load_settings(file)  # A broken one cannot be trusted, which CI must hear of.
     if items := project.trust_request(root):
         for path, asks in trust.asks_by_file(items).items():
-            say("\n  ".join([f"{path} would:", *asks]))
+            say("\n  ".join([visible(f"{path} would:", keep=""), *asks]))
         confirm("Trust all this?", yes)
         trust.trust(root, items)
         say("Trusted, until it changes.")

@@ -13,7 +13,7 @@ from toh_cli.cli.commands import JsonFlag, YesFlag
 from toh_cli.cli.output import confirm, mask_known_keys, print_json, redactor, say
 from toh_cli.core.errors import TohError
 from toh_cli.core.paths import relative_if_inside, working_folder
-from toh_cli.core.text import one_line, plural, printable
+from toh_cli.core.text import one_line, plural, printable, visible
 from toh_cli.sessions.checkpoints.history import changes_of, list_checkpoints
 from toh_cli.sessions.checkpoints.undo import (
     Conflict,
@@ -78,10 +78,11 @@ def diff(as_json: JsonFlag = False) -> None:
     if not changes:
         say("There are no changes to show in this folder.")
     for change in redactor.redact_content(changes):
+        name = visible(change.path, keep="")
         if not change.diff:
-            typer.secho(printable(f"Files a/{change.path} and b/{change.path} differ"), bold=True)
+            typer.secho(f"Files a/{name} and b/{name} differ", bold=True)
             continue
-        typer.secho(printable(f"--- a/{change.path}\n+++ b/{change.path}"), bold=True)
+        typer.secho(f"--- a/{name}\n+++ b/{name}", bold=True)
         for line in printable(change.diff).split("\n")[:-1]:
             typer.secho(line, fg=_DIFF_COLOURS.get(line[:1]))
 
@@ -182,7 +183,8 @@ def _show(plan: UndoPlan, skip: set[str], is_forced: bool, limit: int) -> list[s
         if path in skip:
             action, is_changed = "leave", False
         choices.extend([path] if is_changed else [])
-        return f"  {len(choices) if is_changed else '':>3} {action:9} {path}{f': {why}' if why else ''}"
+        what = visible(f"{path}: {why}" if why else path, keep="")
+        return f"  {len(choices) if is_changed else '':>3} {action:9} {what}"
 
     for label, effects in plan.calls.items():
         if label:

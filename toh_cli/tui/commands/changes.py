@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 
 from toh_cli.core.messages import FileChange, UserMessage
 from toh_cli.core.secrets import Redactor
-from toh_cli.core.text import one_line, plural
+from toh_cli.core.text import one_line, plural, visible
 from toh_cli.render.diff import Diff
 from toh_cli.render.markdown import plain_text
 from toh_cli.render.rows import WARNING, Block
@@ -134,7 +134,8 @@ def _describe(plan: undo.UndoPlan, redactor: Redactor) -> Iterator[Block]:
     for heading, rows in groups.items():
         if rows:
             more = [("…", f"and {len(rows) - _MAX_LISTED_FILES:,} more")] * (len(rows) > _MAX_LISTED_FILES)
-            yield Listing([*rows[:_MAX_LISTED_FILES], *more], heading)
+            shown = [(visible(term, ""), visible(text, "")) for term, text in rows[:_MAX_LISTED_FILES]]
+            yield Listing([*shown, *more], heading)
 
 
 def describe_failures(outcome: undo.Outcome) -> str:
