@@ -327,3 +327,16 @@ def test_codexs_other_settings_are_no_server_and_a_blank_field_is_no_setting(wor
     assert [item.name for item in settings_items(workspace) if item.kind == "mcp"] == ["s"]
     loaded = settings_for(workspace)[0].mcp["s"]
     assert (loaded.args, list(loaded.env)) == (("a",), ["A", "B"])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        (SETTINGS, '{\n// why\n"a": 1\n"b": 2}', "line 4 column 1. It"),
+        (SETTINGS, '{\n// why\n\xa0"a": 1}', "line 3 column 1, where it has U+00A0 NO-BREAK SPACE."),
+        (".codex/config.toml", "a = “b”", "U+201C LEFT DOUBLE QUOTATION MARK"),
+    ],
+)
+def test_a_mistake_is_given_its_line_and_a_lookalike_its_name(workspace, name, text, said):
+    write(workspace, name, text)
+    assert said in settings_for(workspace)[1][0].message

@@ -64,7 +64,7 @@ class Extensions:
         for item in faults[:_MAX_NOTICES]:
             self._models.notify(f"{item.path} was left out: {item.reason}.")
         if more := faults[_MAX_NOTICES:]:
-            self._models.notify(f"So were {plural(len(more), 'more file')}, which `toh doctor` lists.")
+            self._models.notify(f"`toh doctor` lists those, and {plural(len(more), 'more file')}.")
 
     def model_for(self, resource: Resource, session_model: str) -> str:
         """The model that a command or subagent runs on. It is a bare id only if the file has one."""

@@ -28,7 +28,7 @@ from toh_cli.core import paths
 from toh_cli.core.errors import TohError
 from toh_cli.core.messages import Json, as_text
 from toh_cli.core.project import owning_folder
-from toh_cli.core.text import without_comments
+from toh_cli.core.text import syntax_problem, without_comments
 
 _HOOK_FIELDS = ("type", "command", "args", "timeout", "if", "async", "matcher", "hooks")
 _TOOLS_WITH_CALLS = ("Bash", "Read", "Write", "Edit", "MultiEdit", "Grep", "Glob", "Agent", "WebFetch")
@@ -108,9 +108,9 @@ def _parse(path: Path, text: str, root: Path, project: Path, is_users: bool) -> 
 
             reader.read_settings(tomllib.loads(text))
         else:
-            reader.read_json(without_comments(text))
+            reader.read_json(text := without_comments(text))
     except (ValueError, SyntaxError, RecursionError) as error:
-        return _broken(path, f"{path} is not valid: {error}.")
+        return _broken(path, f"{path} is not valid: {syntax_problem(error, text)}.")
     return reader.file
 
 
@@ -139,7 +139,9 @@ def _read_state(path: Path, stamp: int, folders: tuple[Path, ...]) -> list[Setti
     """The servers for every project, and then those for this one. `stamp` only keeps the cache current."""
     try:
         state = msgspec.json.decode(read_settings_text(path).strip() or "{}", type=_ClaudeState)
-    except (TohError, ValueError, RecursionError) as error:
+    except TohError as error:
+        return [_broken(path, error.message)]
+    except (ValueError, RecursionError) as error:
         return [_broken(path, f"{path} is not valid: {error}.")]
     parts = {"": {"mcpServers": state.mcp_servers}}
     parts |= {
@@ -161,6 +163,7 @@ class _Reader:
         self.file, self._root, self._project = file, root, project
 
     def read_json(self, text: str) -> None:
+        json.loads(text)  # It gives a mistake's line, and msgspec only its byte.
         self.read_settings(msgspec.json.decode(text, type=Json))
         json.loads(text, object_pairs_hook=self._check_repeated_keys)
 

@@ -16,6 +16,7 @@ from toh_cli.core import paths
 from toh_cli.core.errors import Hint, TohError, login_command
 from toh_cli.core.messages import Json
 from toh_cli.core.options import AuthKind, Mode, Thinking, ThinkingLevel, ToolSet, WireApi
+from toh_cli.core.text import syntax_problem
 
 VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 REFERENCE = rf"\$\{{({VARIABLE_NAME})\}}"
@@ -368,7 +369,7 @@ def parse_table(text: str, path: Path) -> Json:
     try:
         return tomllib.loads(text + "\n")  # So that a mistake on the last line is given a number too.
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise TohError("CONFIG", f"{path} is not valid TOML: {error}.") from None
+        raise TohError("CONFIG", f"{path} is not valid TOML: {syntax_problem(error, text)}.") from None
 
 
 def overlay(below: Json, above: Json) -> Json:

@@ -80,6 +80,17 @@ def without_comments(json: str) -> str:
     return re.sub(_LAST_COMMA, r"\1", bare).rstrip() or "{}"
 
 
+def syntax_problem(error: Exception, text: str) -> str:
+    """A JSON or TOML parser's words. A character that only looks right, such as a curly quote, is named."""
+    if place := re.search(r"line (\d+),? column (\d+)", problem := re.sub(r" \(char \d+\)", "", str(error))):
+        line, column = (int(number) - 1 for number in place.groups())
+        if not (found := "".join(text.split("\n")[line : line + 1])[column : column + 1]).isascii():
+            import unicodedata
+
+            return f"{problem}, where it has U+{ord(found):04X} {unicodedata.name(found, '')}".rstrip()
+    return problem
+
+
 def is_visible(text: str) -> bool:
     return bool(text) and not text.isspace()
 
