@@ -69,7 +69,7 @@ def test_files_are_read_and_changed_in_a_folder_whose_name_is_not_utf8(server, w
 
 
 def test_an_argument_that_is_not_utf8_is_called_that():
-    assert "not UTF-8" in toh_json("mcp", "add", "s", "caf\udce9", status=2)["error"]["message"]
+    assert "not UTF-8" in toh("mcp", "add", "s", "caf\udce9", status=2).stderr
 
 
 def test_a_name_with_a_line_break_stays_on_its_line(server):
