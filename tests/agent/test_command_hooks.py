@@ -520,3 +520,18 @@ def test_a_hook_runs_as_written_in_any_locale(server, monkeypatch):
     server.play(says("Done."))
     toh(*DEEPSEEK, "go")
     assert "café" in server.posts[0].json["messages"][-1]["content"]
+
+
+async def test_an_answer_that_starts_with_a_byte_order_mark_counts(server):
+    Path("no.json").write_text('{"decision": "block", "reason": "Not today."}', "utf-8-sig")
+    set_up(PreToolUse="cat no.json")
+    assert "Not today." in (await told(server, call("bash", command="true")))[0]
+
+
+@pytest.mark.parametrize("interpreter", ["/bin/sh", "/usr/bin/env sh"])
+def test_a_script_that_was_saved_with_crlf_is_called_that(cli, server, interpreter):
+    Path("guard").write_text(f"#!{interpreter}\nexit 2\n", newline="\r\n")
+    Path("guard").chmod(0o755)
+    set_up(UserPromptSubmit="./guard")
+    server.play(says("ok"))
+    assert "CRLF" in cli(*DEEPSEEK, "go").err

@@ -37,6 +37,7 @@ _MAX_TEXT_BYTES = 10_000
 _BLOCKING_STATUS = 2
 _CONTEXT_ON_STDOUT = ("SessionStart", "UserPromptSubmit")
 _DECIDES = r'"(decision|permissionDecision)"\s*:\s*"(block|deny|ask)"'
+_NO_INTERPRETER = r"required file not found|bad interpreter|env: .*(\r|\\r)"
 
 UNNAMED_SUBAGENT = "general-purpose"
 
@@ -102,7 +103,7 @@ class _Streams(asyncio.SubprocessProtocol):
         data = self._data[fd]
         if len(data) >= _MAX_STREAM_BYTES:  # The cut could be in the middle of a secret.
             data = data[: data.rfind(b"\n") + 1] + b"[The rest is left out.]"
-        return data.decode(errors="replace").strip()
+        return data.decode("utf-8-sig", "replace").strip()
 
 
 async def run_hook(hook: Hook, given: Json, turn: TurnContext, env_file: str = "") -> Answer:
@@ -185,6 +186,8 @@ def _read_answer(hook: Hook, status: int, stdout: str, stderr: str) -> Answer:
         answer.problem = (
             f"failed with exit status {status}{': ' if stderr or stdout else ''}{stderr or stdout}"
         )
+        if re.search(_NO_INTERPRETER, stderr):
+            answer.problem += ". Check the script's #! line, and that it is not saved with CRLF line ends"
     return answer
 
 
