@@ -55,3 +55,9 @@ def test_debug_shows_the_traceback_of_a_tool_without_the_key(server, debug):
     assert ("in broken_run" in ran.stderr) == bool(debug)
     assert "RuntimeError: [redacted]" in ran.stderr
     assert KEY not in ran.stderr
+
+
+def test_the_log_shows_an_escape_sequence_as_text(server):
+    server.play(says("ok"))
+    log = toh("--provider", "deepseek-official", "--model", "m\x1b[2J", "--debug", "go").stderr
+    assert ("\x1b" in log, r"m\x1b[2J" in log) == (False, True)

@@ -20,6 +20,7 @@ from toh_cli.cli.flags import COMMANDS, Flag
 from toh_cli.cli.output import exit_quietly, redactor, say
 from toh_cli.core import __version__
 from toh_cli.core.errors import TohError
+from toh_cli.core.text import visible
 
 if TYPE_CHECKING:
     from toh_cli.config.settings import Settings
@@ -106,10 +107,14 @@ def _format_options(command: Any, context: Any, formatter: Any) -> None:
 def _log_to_stderr(context: Any, option: Any, wanted: bool) -> None:
     import logging
 
+    class Formatter(logging.Formatter):
+        def format(self, record: logging.LogRecord) -> str:
+            return visible(super().format(record))
+
     logger = logging.getLogger("toh_cli")
     if wanted and not logger.handlers:
         handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("[toh %(relativeCreated)6.0f ms] %(message)s"))
+        handler.setFormatter(Formatter("[toh %(relativeCreated)6.0f ms] %(message)s"))
         logger.addHandler(handler)
         logger.setLevel(logging.DEBUG)
 
