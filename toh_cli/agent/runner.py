@@ -62,7 +62,7 @@ class Runner:
                     unsubscribe()
 
     async def run_beside(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Run `work` at once, in a task of its own. Closing ends it, or it would reopen the session."""
+        """Run `work` beside any turn. Closing cancels it, since its cost would reopen the session's log."""
         if not self._is_closed:
             self._side_tasks.add(task := asyncio.create_task(work()))
             task.add_done_callback(self._side_tasks.discard)

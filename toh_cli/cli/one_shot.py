@@ -167,8 +167,8 @@ class _OneShot:
 class _Signals:
     """Ends the turn in good order on a signal, so that its commands end too and its log is whole.
 
-    These handlers are not the loop's: a write to a pipe that nobody reads blocks that, and they must
-    outlast it, or a late signal would follow the result with a second one.
+    The handlers are not the event loop's, since a write to a pipe that nobody reads blocks the loop. They
+    also stay once it has closed, or a late signal would print a second result.
     """
 
     def __init__(self) -> None:
