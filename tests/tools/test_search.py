@@ -209,6 +209,14 @@ async def test_ignore_rules_hide_no_file_of_the_project(
         assert await output(tools, "find", "*.py", path=path) == "lib/a.py"
 
 
+@pytest.mark.parametrize("rules", ["lib**", "/**\n!*/\n!*.py"])
+async def test_two_stars_in_an_ignore_rule_mean_what_they_do_to_git(tools, workspace, rules):
+    make_files(workspace, {".gitignore": rules, "a.py": "", "lib/b.o": ""})
+    git(workspace, "init", "-q")
+    listed = git(workspace, "ls-files", "--others", "--exclude-standard").decode()
+    assert await output(tools, "find", "*") == listed.strip()
+
+
 async def test_grep_matches_in_any_encoding_and_line_ending(search, workspace):
     text = 'log("Größe", id);\r\n'
     make_files(workspace, {"old": text.encode("latin-1"), "new": text.encode()})

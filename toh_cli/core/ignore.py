@@ -112,7 +112,7 @@ def _compile(lines: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
 def _translate(rule: str) -> str:
     def meaning(match: re.Match[str]) -> str:
         part = match[0]
-        if part in _GLOB_MEANINGS and (part != "**" or match.end() == len(match.string) > 2):
+        if part in _GLOB_MEANINGS and (part != "**" or match.string[match.start() - 1 :] == "/**"):
             return _GLOB_MEANINGS[part]
         if part[0] == "[":
             members = re.sub(_SET_MEMBER, _translate_member, part[2:-1] if part[1] in "!^" else part[1:-1])
@@ -121,7 +121,7 @@ def _translate(rule: str) -> str:
 
     glob = rule.rstrip("/")
     ending = "/" if rule.endswith("/") else "/?"
-    return f"{re.sub(_GLOB_PARTS, meaning, glob.removeprefix('/'))}(?<!/){ending}"
+    return f"{re.sub(_GLOB_PARTS, meaning, glob).removeprefix('/')}(?<!/){ending}"
 
 
 def _translate_member(match: re.Match[str]) -> str:
