@@ -172,3 +172,18 @@ def test_an_included_link_leads_to_the_worktrees_own_code(workspace):
     worktree = Worktree.open(workspace, "w")
     assert (worktree.path / "web.cfg").readlink() == worktree.path / "web"
     assert (worktree.close(), branches(workspace)) == ("", [])
+
+
+@pytest.mark.parametrize("kind", ["submodule", "worktree of a bare clone"])
+def test_a_checkout_whose_repository_is_elsewhere_has_worktrees_too(cli, server, workspace, tmp_path, kind):
+    checkout = (outer := tmp_path / "outer") / "checkout"
+    if kind == "submodule":
+        git(tmp_path, "init", str(outer))
+        git(outer, "-c", "protocol.file.allow=always", "submodule", "add", str(workspace), "checkout")
+    else:
+        git(tmp_path, "clone", "--bare", str(workspace), str(outer / "bare"))
+        git(outer / "bare", "worktree", "add", str(checkout))
+    server.play(says("Done."))
+    options = ("-C", str(checkout), "-m", MODEL, "--worktree", "one", "--json", "--no-stdin")
+    assert cli(*options, "go").json["session_id"] == cli(*options, "-c", "again").json["session_id"]
+    assert not branches(checkout)

@@ -17,6 +17,7 @@ _FOLDER_VARIABLES = (
     *("TOH_HOME", "HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME"),
     *("CLAUDE_CONFIG_DIR", "CODEX_HOME"),
 )
+WORKTREE_SOURCE = ".source"  # Beside toh's worktrees of a project. It names the checkout that they came from.
 
 
 def folder_variables() -> tuple[str | None, ...]:
@@ -226,6 +227,9 @@ def main_checkout(root: Path) -> Path:
         listed = follow_git_pointer(own / "gitdir")
         if listed and listed.parent == root:
             return own.parents[2]
+    # Nothing of git's leads back to a submodule, or to a checkout whose repository is elsewhere.
+    if own and root.parent.parent == worktrees_dir():
+        return follow_git_pointer(root.with_name(WORKTREE_SOURCE)) or root
     return root
 
 

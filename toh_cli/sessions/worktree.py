@@ -21,7 +21,14 @@ from toh_cli.core.events import WorktreeInfo
 from toh_cli.core.file_tree import CACHE_FOLDERS
 from toh_cli.core.git import git_folders, require_repository, run_git, split_paths, try_git
 from toh_cli.core.project import Project
-from toh_cli.core.storage import LOCK_TIMEOUT, acquire_lock, lock_error, locked, read_small_text
+from toh_cli.core.storage import (
+    LOCK_TIMEOUT,
+    acquire_lock,
+    lock_error,
+    locked,
+    read_small_text,
+    write_atomically,
+)
 
 _NAME = r"(?a)\w[\w.-]{0,63}(/\w[\w.-]{0,63}){0,2}"
 _INCLUDE_FILE = ".worktreeinclude"
@@ -62,6 +69,8 @@ class Worktree:
         worktree.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with locked(worktree.path.parent):
             project.save_location()
+            source = worktree.path.with_name(paths.WORKTREE_SOURCE)
+            write_atomically(source, bytes(project.main_folder), sync=False)
             worktree._lock = os.open(worktree._lock_file, os.O_RDWR | os.O_CREAT, 0o600)
             try:
                 worktree._prepare(top)
