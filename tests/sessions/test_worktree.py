@@ -187,3 +187,9 @@ def test_a_checkout_whose_repository_is_elsewhere_has_worktrees_too(cli, server,
     options = ("-C", str(checkout), "-m", MODEL, "--worktree", "one", "--json", "--no-stdin")
     assert cli(*options, "go").json["session_id"] == cli(*options, "-c", "again").json["session_id"]
     assert not branches(checkout)
+
+
+@pytest.mark.parametrize("command", [("review",), ("--worktree", "one", "--no-stdin", "go")])
+def test_a_repository_that_git_refuses_is_not_taken_for_an_empty_one(cli, workspace, command):
+    git(workspace, "config", "core.repositoryFormatVersion", "99")
+    assert "found 99" in cli(*command, "-m", MODEL, status=2).err

@@ -56,6 +56,7 @@ def is_large_repository(folder: Path) -> bool:
 def require_repository(folder: Path, purpose: str) -> Path:
     """The top of the repository that `folder` is in."""
     if top := paths.repository_root(folder):
+        run_git(top, "rev-parse", "--git-dir")  # Git may be missing, or refuse another user's repository.
         return top
     raise TohError("USAGE", f"{purpose} needs a git repository, and {folder} is in none.", "Run `git init`.")
 
