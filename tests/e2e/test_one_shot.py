@@ -132,6 +132,13 @@ def test_a_full_disk_under_stdout_is_a_failure_with_a_message(server, output):
     assert "No space left" in said
 
 
+def test_a_user_without_a_home_folder_is_told_to_set_one(cli, monkeypatch):
+    monkeypatch.setattr(os, "getuid", lambda: 2**31 - 3)
+    monkeypatch.delenv("HOME")
+    monkeypatch.delenv("TOH_HOME")
+    assert "Set HOME" in cli(*DEEPSEEK, "--no-stdin", "go", status=2).err
+
+
 def test_an_unwritable_session_folder_fails_before_any_request(cli, server, home):
     (home / "sessions").write_text("not a folder")
     assert cli(*DEEPSEEK, "go", "--json", status=1).json["error"]["reason"] == "STORAGE"

@@ -9,7 +9,7 @@ from typing import NoReturn
 from toh_cli.cli.flags import COMMANDS, parse_plain, with_resume_value
 from toh_cli.cli.output import BROKEN_PIPE, exit_quietly, mask_known_keys, redactor, report_error, say
 from toh_cli.core.errors import TohError, explain_and_log
-from toh_cli.core.paths import change_folder
+from toh_cli.core.paths import change_folder, require_home
 
 # With one of these, a word such as "what" is a prompt, and is not taken for a mistyped `chat`.
 _PROMPT_OPTIONS = frozenset(("-c", "--continue", "-r", "--resume", "-p", "--print", "-i", "-m", "--model"))
@@ -36,6 +36,7 @@ def main() -> NoReturn:
 
 def _run() -> int:
     try:
+        require_home()
         return _dispatch(sys.argv[1:])
     except BrokenPipeError:
         raise

@@ -71,7 +71,7 @@ def mask_known_keys() -> None:
     from toh_cli.config.settings import Settings, load_settings
     from toh_cli.providers.auth import add_known_keys
 
-    with suppress(TohError, OSError):
+    with suppress(TohError, OSError, RuntimeError):  # The last if there is no home folder.
         add_known_keys(redactor, Settings())  # The vendors' own variables, even if the settings are broken.
         add_known_keys(redactor, load_settings())
 

@@ -71,6 +71,15 @@ def worktrees_dir() -> Path:
     return real_path(data_dir() / "worktrees")
 
 
+def require_home() -> None:
+    """A container or a service can run without `HOME`, and as a user whom the system does not know."""
+    if not os.path.isabs(os.environ.get("HOME", "")):
+        try:
+            os.environ["HOME"] = pwd.getpwuid(os.getuid()).pw_dir
+        except KeyError:
+            raise TohError("CONFIG", "There is no home folder.", "Set HOME to a full path.") from None
+
+
 def home_folders() -> list[Path]:
     """`HOME`, and the account's own where that differs. A system account's, such as /usr/sbin, is none."""
     homes = [Path.home()]
