@@ -620,3 +620,13 @@ def test_damaged_content_is_never_written(turns, workspace):
     pack.write_bytes(pack.read_bytes()[:-3])
     with pytest.raises(TohError, match="conflict in a"):
         turns.undo()
+
+
+def test_copies_that_have_filled_the_disk_are_still_removed(turns, home, monkeypatch):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    turns.run("echo 1 > a")
+    monkeypatch.setattr(os, "pwrite", no_space)
+    turns.close()
+    assert not [*home.glob("checkpoints/v2/running/*")]

@@ -158,7 +158,7 @@ class Scratch:
             os.close(descriptor)
 
     def delete(self) -> None:
-        self.announce(None)
+        os.ftruncate(self._activity, 0)  # Unlike a write, this works on a full disk.
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _start_keeper(self, descriptors: Iterable[int]) -> subprocess.Popen[bytes]:
