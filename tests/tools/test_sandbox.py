@@ -47,6 +47,14 @@ async def test_a_command_writes_only_to_the_workspace_and_its_temp_folder(auto, 
     assert not auto.permissions.blocked
 
 
+@needs_sandbox
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+async def test_root_is_told_why_it_cannot_write_in_another_users_workspace(auto, workspace):
+    workspace.chmod(0o755)
+    os.chown(workspace, 4321, 4321)
+    assert "another user's" in (await auto("bash", command="touch new")).output
+
+
 @pytest.fixture
 def user_home(outside, monkeypatch):
     monkeypatch.setenv("HOME", str(outside))

@@ -136,6 +136,8 @@ class Explainer(Struct):
             return []
         if not self.layout.is_writable:
             return ["As a command that only reads, it could write nothing."]
+        if "denied" in line and not os.geteuid() and policy.root.is_dir() and policy.root.stat().st_uid:
+            return ["The workspace is another user's, and in the sandbox root has no special rights."]
         folder = "DIR" if policy.is_in_workspace(policy.repository) else policy.repository
         return ["It can write only to /tmp and the workspace.", _ADD_DIR.format(folder)]
 
