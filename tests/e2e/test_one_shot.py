@@ -139,6 +139,15 @@ def test_a_user_without_a_home_folder_is_told_to_set_one(cli, monkeypatch):
     assert "Set HOME" in cli(*DEEPSEEK, "--no-stdin", "go", status=2).err
 
 
+@pytest.mark.parametrize("name", ["~no-such-user/a", "loop"])
+@pytest.mark.parametrize(
+    "command", [("go", "-C"), ("go", "--worktree", "w", "--add-dir"), ("providers", "import")]
+)
+def test_a_path_that_leads_nowhere_is_the_users_mistake(cli, workspace, command, name):
+    (workspace / "loop").symlink_to("loop")
+    assert name in cli(*command, name, status=2).err
+
+
 def test_an_unwritable_session_folder_fails_before_any_request(cli, server, home):
     (home / "sessions").write_text("not a folder")
     assert cli(*DEEPSEEK, "go", "--json", status=1).json["error"]["reason"] == "STORAGE"

@@ -126,7 +126,7 @@ def launch(given: Mapping[str, Any]) -> int:
             from toh_cli.sessions.worktree import Worktree
 
             values["attach"] = [os.path.abspath(file) for file in values.get("attach", ())]
-            options["add_dir"] = [Path(each).expanduser().absolute() for each in options.get("add_dir") or ()]
+            options["add_dir"] = [*map(working_folder, options.get("add_dir") or ())]
             worktrees.hold(worktree := Worktree.open(working_folder(), name), options)
             options["cwd"] = worktree.folder
         return _run(values, options, worktrees)

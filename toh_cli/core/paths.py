@@ -158,7 +158,7 @@ def settings_file() -> Path:
 def working_folder(given: str | Path | None = None) -> Path:
     """The real path of `given`, or of the current directory."""
     try:
-        folder = Path(given or ".").expanduser().resolve()
+        folder = real_path(os.path.expanduser(given or "."))
     except FileNotFoundError:
         raise TohError("USAGE", "The working folder has been deleted.", "Change to another one.") from None
     if not folder.is_dir():

@@ -1,5 +1,6 @@
 """Imports providers from other programs or an export: first a plan to show, then all of it or nothing."""
 
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -238,7 +239,7 @@ def export_providers(settings: Settings) -> str:
 
 def _read_export(scan: ImportScan, source: str) -> None:
     """`source` is a path, or `-` for stdin."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if source != "-" and not path.exists():
         hint = suggest(
             "Give claude-code, codex, opencode, pi, cc-switch, or a file from {}.", "toh providers export"

@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import os
 import zlib
 from collections.abc import Callable
 from io import BytesIO
@@ -94,7 +95,9 @@ async def fetch_catalog(client: HttpClient, source: str, progress: Progress | No
     """From a URL, which gets no credential, or from a file, which can be gzipped."""
     is_url = source.lower().startswith(("http://", "https://"))
     try:
-        data = await _download(client, source, progress) if is_url else _read(Path(source).expanduser())
+        data = (
+            await _download(client, source, progress) if is_url else _read(Path(os.path.expanduser(source)))
+        )
         if data.startswith(_GZIP_MARK):
             data = gzip.GzipFile(fileobj=BytesIO(data)).read(_MAX_CATALOG_BYTES + 1)
         if len(data) > _MAX_CATALOG_BYTES:
