@@ -182,3 +182,10 @@ def test_piped_text_opens_the_chat_as_a_prompt_and_never_as_a_command(server, wo
         terminal.type("\x04")
         assert terminal.wait() == 0
     assert server.posts[0].json["messages"][-1]["content"].startswith(" /check touch made")
+
+
+def test_a_dumb_terminal_gets_a_message_and_no_escapes(monkeypatch):
+    monkeypatch.setenv("TERM", "dumb")
+    with Terminal(*DEEPSEEK) as terminal:
+        terminal.expect("TERM is dumb")
+        assert (terminal.wait(), b"\x1b" in terminal.output) == (2, False)

@@ -175,6 +175,9 @@ def _open_chat(
     from toh_cli.tui import ChatStart
     from toh_cli.tui.run import run_chat
 
+    if os.environ.get("TERM") == "dumb":  # As in Emacs's shell, which would show the escapes as text.
+        hint = 'Give a prompt: toh "...". If this terminal can do more, set TERM.'
+        raise TohError("USAGE", "The chat cannot draw where TERM is dumb.", hint)
     root = working_folder(options.get("cwd"))
     parts = asyncio.run(first.parts(root)) if first.text or first.piped or first.files else []
     if not sys.stdin.isatty():
