@@ -148,6 +148,16 @@ def test_a_path_that_leads_nowhere_is_the_users_mistake(cli, workspace, command,
     assert name in cli(*command, name, status=2).err
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="names on macOS are always UTF-8")
+def test_a_locale_that_is_not_utf8_is_named_as_the_cause(server, monkeypatch):
+    monkeypatch.setenv("LC_ALL", "C")
+    monkeypatch.setenv("PYTHONUTF8", "0")
+    server.play(calls(call("write", path="世界", content="")), says("ok"))
+    assert "UTF-8 locale" in toh(*FULL, "go", status=2).stderr
+    server.respond = lambda _: refusal(404, "no balance")
+    assert "UTF-8 locale" in toh("doctor").stdout
+
+
 def test_an_unwritable_session_folder_fails_before_any_request(cli, server, home):
     (home / "sessions").write_text("not a folder")
     assert cli(*DEEPSEEK, "go", "--json", status=1).json["error"]["reason"] == "STORAGE"

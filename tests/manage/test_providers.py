@@ -276,6 +276,13 @@ def test_the_doctor_reports_without_secrets(cli, server, monkeypatch):
     assert cli("doctor", "--json", status=3).json["ok"] is False
 
 
+def test_the_doctor_warns_of_a_data_folder_that_cannot_be_written(cli, server, workspace, monkeypatch):
+    server.respond = lambda _: refusal(404, "no balance")
+    (workspace / "file").touch()
+    monkeypatch.setenv("TOH_HOME", str(workspace / "file/toh"))
+    assert f"Cannot write {workspace}/file/toh" in cli("doctor", status=2).out
+
+
 def test_the_doctor_tries_each_fallback(cli, configure, server):
     server.respond = lambda _: refusal(404, "no balance")
     configure('fallback_model = ["deepseek/deepseek-v4-pro", "sonnet", "groq/without-a-key"]')

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Literal, Self
 
 from msgspec import Struct
@@ -114,6 +115,7 @@ def login_command(provider: str = "", *, account: bool = False) -> Command:
 CONTINUE = Command('toh -c "continue"', 'the prompt "continue"')
 LIST_MODELS = suggest("{} lists the models that you can use.", "toh models", "/model")
 _DEBUG = Command("--debug")
+USE_UTF8 = "Set LC_ALL to a UTF-8 locale, such as C.UTF-8."
 _TRY_LATER = "Try again later, or choose another model."
 _TOP_UP = "Top up the account, wait for its quota to reset, or choose another provider."
 _ALLOW_IT = suggest("Allow it with {}, or run toh on a terminal.", "--allow or --mode")
@@ -267,6 +269,9 @@ def explain(error: Exception) -> TohError:
         case UnicodeEncodeError(encoding="utf-8"):
             hint = "Rename the file or folder, or type the argument again."
             return TohError("USAGE", "A name or an argument is not UTF-8 text.", hint)
+        case UnicodeEncodeError() if sys.getfilesystemencoding() != "utf-8":
+            message = f"The locale's encoding cannot hold {error.object[error.start]!a}."
+            return TohError("CONFIG", message, USE_UTF8)
         case MemoryError():
             return TohError("INTERNAL", "toh ran out of memory.", "Give it more, or start a new session.")
         case _:

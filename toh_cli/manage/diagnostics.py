@@ -2,11 +2,13 @@
 
 import platform
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import date
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Literal
 
 from msgspec import Struct
@@ -19,7 +21,7 @@ from toh_cli.config.project import deny_rules, settings_for, settings_items
 from toh_cli.config.resources import Resources
 from toh_cli.config.settings import Settings
 from toh_cli.core import __version__, paths
-from toh_cli.core.errors import Failure, TohError, ToolError, explain
+from toh_cli.core.errors import USE_UTF8, Failure, TohError, ToolError, explain
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import plural
 from toh_cli.net import host_of, proxy_for
@@ -135,6 +137,16 @@ def _credential_of(provider: Provider) -> str:
 
 
 async def _check_machine(diagnosis: Diagnosis, root: Path) -> None:
+    try:
+        nearest = next(filter(Path.exists, (paths.data_dir(), *paths.data_dir().parents)))
+        with TemporaryFile(dir=nearest) as file:
+            file.write(b"0")
+    except OSError as error:
+        diagnosis.warn(
+            "data", f"Cannot write {paths.data_dir()}: {error.strerror}.", str(explain(error).hint)
+        )
+    if (encoding := sys.getfilesystemencoding()) != "utf-8":
+        diagnosis.warn("locale", f"Commands and file names are in {encoding}, and files in UTF-8.", USE_UTF8)
     try:
         diagnosis.note("keyring", await keyring_name())
     except KeyringUnavailable as error:
