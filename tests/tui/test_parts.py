@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import textual
+from support.chat import says
+from support.chat_screen import chat_screen
 from support.chat_view import plain_chat, text_in
 from support.program import KEY
 from textual import events
@@ -250,3 +252,23 @@ async def test_an_editor_that_fails_changes_nothing(monkeypatch):
     monkeypatch.setenv("EDITOR", "false")
     with pytest.raises(TohError, match="status 1"):
         await edit_text("draft", dict(os.environ))
+
+
+async def test_a_name_with_a_narrow_space_is_completed_and_attached(server, workspace):
+    (workspace / "Shot 1\u202fPM.txt").write_text("its text")
+    server.play(says("Seen."))
+    async with chat_screen() as screen:
+        await screen.type("@Sho")
+        await screen.shows("PM.txt")
+        await screen.press("tab")
+        await screen.shows('PM.txt"')
+        await screen.press("enter")
+        await screen.shows("Seen.")
+    assert "its text" in str(server.posts[0].json)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_text_is_read_back_as_the_editor_saved_it(workspace, monkeypatch, encoding):
+    (workspace / "saved").write_text("é\nb\n", encoding, newline="\r\n")
+    monkeypatch.setenv("VISUAL", "cp saved")
+    assert await edit_text("old", dict(os.environ)) == "é\nb"

@@ -236,11 +236,16 @@ async def _list_paths(root: Path) -> list[str]:
     from toh_cli.tools.search import list_files
 
     try:
-        files = [name for name in await list_files(root) if name.isprintable()]
+        files = [name for name in await list_files(root) if _can_be_typed(name)]
     except ToolError:
         return []
     parents = {name.rpartition("/")[0] + "/" for name in files if "/" in name}
     return [*files, *{parent[: slash + 1] for parent in parents for slash in occurrences(parent, "/")}]
+
+
+def _can_be_typed(name: str) -> bool:
+    """A screenshot's narrow space and Persian's joiners are not printable to Python."""
+    return name.isprintable() or (printable(name) == name and not re.search("[\t\n\u2028\u2029]", name))
 
 
 def _mention(path: str) -> str:
