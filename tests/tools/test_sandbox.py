@@ -497,8 +497,10 @@ async def test_a_difference_that_no_error_explains_gets_a_note(auto, workspace, 
 
 @needs_sandbox
 async def test_an_error_that_has_another_cause_is_not_blamed_on_the_sandbox(auto):
-    text = "ModuleNotFoundError in checkFilePermissions"
-    assert (await auto("bash", command=f"echo {text}")).output == text
+    text = "ModuleNotFoundError in checkFilePermissions: no response"
+    assert (await auto("bash", command=f"touch a; echo {text}")).output == text
+    for command in ("echo install curl first > a", "cat > a << END\ncurl -s localhost\nEND"):
+        assert (await auto("bash", command=command)).output == "(no output)"
 
 
 @needs_sandbox

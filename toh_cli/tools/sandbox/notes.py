@@ -32,7 +32,7 @@ _OFFLINE = (
     *("resolve host", "resolve proxy", "resolve address", "dns error", "no such host", "unknownhost"),
     *("failed to connect", "unable to connect", "couldn't connect", "cannot connect", "could not connect"),
     *("eai_again", "enotfound", "econnrefused", "enetunreach", "fetch failed", "name or service not known"),
-    *("authentication agent", "error connecting to", "no server running", "no response"),
+    *("authentication agent", "error connecting to", "no server running", " - no response"),
 )
 _MISSING = (
     *("no such file", "not found", "enoent", "not exist"),
@@ -45,8 +45,9 @@ _INSTALLS = (
     r"(?m)(^|[;&|(])[\w =./-]*\b((npm|pnpm|yarn|bun|pip3?|uv|poetry|cargo|go|bundle|gem|composer|apt-get) "
     r"(install|i|ci|add|sync|fetch|get|update|view)|git (fetch|pull|push|clone|ls-remote))\b"
 )
+_RUNS_CURL = r"(?m)(^|[;&|(]|\bdo|\buntil|\bif) *(timeout \w+ )?(curl|wget) "
 _NO_ANSWER = r"(7|000)?"  # All that `curl -s` leaves when it cannot reach a server of the user's.
-_FAILURE = r"(?i)\A\Z|error|fatal|fail|unable|repository exists"
+_SILENT_OR_FAILED = r"(?i)\A\Z|error|fatal|fail|unable|repository exists"
 _HIDES_ERRORS = r"[2&]>|\bgrep\b.* -[a-zA-Z]*s"
 _LISTS_PROCESSES = r"(^|[;&|(]\s*)(ps|pgrep|pkill|killall|lsof|ss|netstat)(\s|$)"
 _LISTS_VARIABLES = r"(^|[;&|(]\s*)(env|printenv)\s*($|[|;&>])"
@@ -114,11 +115,12 @@ class Explainer(Struct):
             yield "It sees only its own processes. Use `job` to stop a job."
 
     def _may_need_network(self, output: str) -> bool:
+        before_heredoc = self.command.partition("<<")[0]
         return bool(
             any(_lines_with(_OFFLINE, output))
             or re.search(_DOWNLOADS, self.command)
-            or (re.search(_INSTALLS, self.command) and re.search(_FAILURE, output))
-            or (("curl " in self.command or "wget " in self.command) and re.fullmatch(_NO_ANSWER, output))
+            or (re.search(_INSTALLS, self.command) and re.search(_SILENT_OR_FAILED, output))
+            or (re.fullmatch(_NO_ANSWER, output) and re.search(_RUNS_CURL, before_heredoc))
         )
 
     def _why_refused(self, line: str, withheld: list[Path]) -> list[str]:
