@@ -255,3 +255,19 @@ def test_a_plan_that_nobody_approved_does_not_pass_for_a_check(cli, server):
     done = cli(*DEEPSEEK, "--check", "true", "/plan fix it", status=6)
     assert done.out == "A plan.\n"
     assert "The check did not run" in done.err
+
+
+def test_json_holds_nothing_raw_that_a_terminal_would_obey(cli, server):
+    server.play(says("é\x9b2J\u202e"))
+    done = cli(*DEEPSEEK, "--json", "go")
+    assert r"é\u009b2J\u202e" in done.out
+    assert r"é\u009b2J\u202e" in cli("sessions", "export", done.json["session_id"], "--json").out
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="Its file names are always UTF-8")
+def test_json_names_a_folder_that_is_not_utf8(cli, server, workspace, monkeypatch):
+    (folder := workspace / "caf\udce9").mkdir()
+    monkeypatch.chdir(folder)
+    server.play(says("ok"))
+    cli(*DEEPSEEK, "go")
+    assert "caf?" in cli("sessions", "list", "--json").out

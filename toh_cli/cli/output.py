@@ -9,17 +9,15 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
-import msgspec
-
 from toh_cli.core.errors import TohError
+from toh_cli.core.messages import encode_json
 from toh_cli.core.secrets import Redactor
-from toh_cli.core.text import printable
+from toh_cli.core.text import printable, printable_json
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 BROKEN_PIPE = 141
-_LINE_BREAKS = "\x85\u2028\u2029"  # JSON allows them raw, but some readers of lines split there.
 
 # The keys that this run of the program knows. An agent has a redactor of its own.
 redactor = Redactor()
@@ -40,11 +38,7 @@ def print_json_with_list(fields: Mapping[str, object], name: str, items: Iterabl
 
 
 def _json_line(value: object) -> bytes:
-    line = msgspec.json.encode(redactor.redact_content(value))
-    if not line.isascii():
-        for character in _LINE_BREAKS:
-            line = line.replace(character.encode(), b"\\u%04x" % ord(character))
-    return line
+    return printable_json(encode_json(redactor.redact_content(value)))
 
 
 def say(message: str) -> None:

@@ -8,6 +8,7 @@ from typing import AnyStr
 
 # Controls other than tab and newline, reordering marks and lone surrogates.
 _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+_RAW_IN_JSON = rb"\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]"  # Those, and line separators.
 _ASCII_CONTROLS = bytes([*range(0x09), *range(0x0B, 0x20), 0x7F])
 _ESCAPE = r"""(?x)
     \x1b\[[0-?]*[ -/]*[@-~]                            # CSI: colours, cursor moves, screen switches
@@ -54,6 +55,13 @@ def visible(text: str, keep: str = "\n") -> str:
 def well_formed(text: str) -> str:
     """`text` without the lone surrogates that stand for undecodable bytes in arguments and paths."""
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def printable_json(data: bytes) -> bytes:
+    """The same JSON, with an escape for what a terminal would obey or a reader of lines would split at."""
+    if data.isascii():
+        return data
+    return re.sub(_RAW_IN_JSON, lambda found: b"\\u%04x" % ord(found[0].decode()), data)
 
 
 def occurrences(text: str, part: str, *, overlap: bool = False) -> Iterator[int]:

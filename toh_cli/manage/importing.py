@@ -16,6 +16,7 @@ from toh_cli.config.settings import Settings, load_settings
 from toh_cli.core.errors import TohError, suggest
 from toh_cli.core.messages import Json
 from toh_cli.core.secrets import Redactor, Secret
+from toh_cli.core.text import printable_json
 from toh_cli.manage.import_sources import PROGRAMS, FoundProvider, ImportScan, contents, parse
 from toh_cli.manage.models import Note, adopt_default, login_hint
 from toh_cli.manage.providers import (
@@ -234,7 +235,7 @@ def export_providers(settings: Settings) -> str:
     tables = {provider.id: msgspec.to_builtins(provider.table) for provider in providers}
     data = msgspec.json.encode(_Export(version=_EXPORT_VERSION, model=settings.model, providers=tables))
     # A key could have been typed into a name.
-    return add_known_keys(Redactor(), settings).redact(msgspec.json.format(data).decode())
+    return add_known_keys(Redactor(), settings).redact(printable_json(msgspec.json.format(data)).decode())
 
 
 def _read_export(scan: ImportScan, source: str) -> None:

@@ -29,7 +29,7 @@ from toh_cli.core.messages import (
 )
 from toh_cli.core.secrets import Redactor
 from toh_cli.core.storage import write_atomically
-from toh_cli.core.text import well_formed
+from toh_cli.core.text import printable_json, well_formed
 from toh_cli.render.formatting import caption, data_url, format_cost, format_tokens
 from toh_cli.render.history import Step, model_of, sections, steps_of
 from toh_cli.sessions.session import Session, SessionHeader, Summary
@@ -211,7 +211,7 @@ def _json_around(
     """An indented object with one long list, of which only an item at a time is in memory."""
 
     def indented(value: Json) -> bytes:
-        return msgspec.json.format(encode_json(value))
+        return printable_json(msgspec.json.format(encode_json(value)))
 
     yield indented(before).removesuffix(b"\n}") + f',\n  "{name}": ['.encode()
     for number, item in enumerate(items):
