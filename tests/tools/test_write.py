@@ -95,6 +95,20 @@ async def test_the_owner_is_kept(tools, workspace):
     assert ((workspace / "f").read_text(), (workspace / "f").stat().st_uid) == ("b", 1234)
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+async def test_a_colleagues_file_keeps_its_group_though_not_its_owner(tools, workspace, monkeypatch):
+    def as_a_member(path, user, group, chown=os.chown):
+        if user != -1:
+            raise PermissionError
+        chown(path, user, group)
+
+    (workspace / "f").write_text("a")
+    os.chown(workspace / "f", 1234, 1234)
+    monkeypatch.setattr(os, "chown", as_a_member)
+    await tools("edit", path="f", old_text="a", new_text="b")
+    assert ((workspace / "f").read_text(), (workspace / "f").stat().st_gid) == ("b", 1234)
+
+
 @pytest.mark.parametrize(
     ("command", "is_read"),
     [

@@ -296,4 +296,5 @@ def _store(path: Path, plan: _Plan, status: os.stat_result | None) -> None:
         write_atomically(path, plan.after, mode, sync=status is not None)  # A new file has nothing to lose.
         if status and (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
             with suppress(PermissionError):  # Matters most for root, in a container on the user's files.
-                os.chown(path, status.st_uid, status.st_gid)
+                os.chown(path, -1, status.st_gid)  # Any member of the group may do this much.
+                os.chown(path, status.st_uid, -1)

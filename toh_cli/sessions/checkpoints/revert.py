@@ -328,7 +328,8 @@ def _content_stamp(status: os.stat_result) -> object:
 def _set_attributes(location: bytes, version: Version) -> None:
     """The owner comes first, since a new one clears the set-user-ID bit."""
     if version.owner:
-        with suppress(PermissionError):  # Only root can give a file away.
-            os.chown(location, *version.owner, follow_symlinks=False)
+        with suppress(PermissionError):  # Only root can give a file away, but any member can keep its group.
+            os.chown(location, -1, version.owner[1], follow_symlinks=False)
+            os.chown(location, version.owner[0], -1, follow_symlinks=False)
     if not stat.S_ISLNK(version.mode):
         os.chmod(location, stat.S_IMODE(version.mode))
