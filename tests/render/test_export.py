@@ -260,3 +260,9 @@ def test_an_export_has_each_summary_where_it_was_written(workspace):
     assert "<b>" not in exported(session, "html")
     assert json.loads(exported(session, "atif"))["steps"][2]["message"].endswith("The gist <b>")
     assert json.loads(exported(session, "json"))["summaries"] == [{"after": 1, "text": "The gist <b>"}]
+
+
+def test_an_entity_brings_no_reordering_mark_into_the_page(cli, server):
+    server.play(says("left&#x202e;right"))
+    session = cli(*DEEPSEEK, "--json", "go").json["session_id"]
+    assert "leftright" in cli("sessions", "export", session, "-f", "html").out

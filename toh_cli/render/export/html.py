@@ -114,7 +114,8 @@ def _part(part: Part, is_typed: bool) -> str:
 
 
 def _prose(text: str) -> str:
-    return f'<div class="prose" dir="auto">{_parser.render(printable(text))}</div>'
+    markup = printable(_parser.render(printable(text)))  # An entity can spell a reordering mark.
+    return f'<div class="prose" dir="auto">{markup}</div>'
 
 
 def _call(call: ToolCall, result: ToolResult | None) -> str:
