@@ -267,8 +267,7 @@ async def test_a_name_with_a_narrow_space_is_completed_and_attached(server, work
     assert "its text" in str(server.posts[0].json)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-async def test_text_is_read_back_as_the_editor_saved_it(workspace, monkeypatch, encoding):
-    (workspace / "saved").write_text("é\nb\n", encoding, newline="\r\n")
+async def test_text_is_read_back_as_the_editor_saved_it(workspace, monkeypatch):
+    (workspace / "saved").write_text("é\nb\n", "utf-8-sig", newline="\r\n")
     monkeypatch.setenv("VISUAL", "cp saved")
     assert await edit_text("old", dict(os.environ)) == "é\nb"

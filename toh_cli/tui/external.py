@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -49,8 +48,7 @@ async def edit_text(text: str, environment: dict[str, str], terminal: BinaryIO |
         if status := await process.wait():
             hint = "The text is as it was. VISUAL or EDITOR names the editor."
             raise TohError("USAGE", f"The editor ended with status {status}.", hint)
-        encoding = "utf-16" if file.read_bytes().startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig"
-        return file.read_text(encoding, errors="replace").rstrip("\n")
+        return file.read_text(encoding="utf-8-sig", errors="replace").rstrip("\n")
 
 
 async def print_and_wait(blocks: Sequence[Block]) -> None:
