@@ -99,3 +99,11 @@ async def test_the_chat_switches_the_conversation_and_the_files(server, workspac
         await write("f")
     sent = json.dumps(server.posts[-1].json["messages"])
     assert [name for name in "abcde" if f"Wrote {name}." in sent] == ["a", "b", "d"]
+
+
+def test_an_excerpt_holds_the_match_after_letters_that_fold_to_two(cli, workspace):
+    session = store.new_session(workspace)
+    add_turn(session, "one")
+    add_turn(session, f"{'Straße ' * 100}needle")
+    session.close()
+    assert cli("sessions", "search", "NEEDLE", "--json").json[0]["excerpt"].endswith("Straße needle")

@@ -2,6 +2,7 @@
 
 import os
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
@@ -229,8 +230,11 @@ def _search_log(info: SessionInfo, needle: str) -> SearchHit | None:
 
 
 def _excerpt(text: str, needle: str) -> str:
-    position = text.casefold().find(needle)
-    return one_line(text[max(0, position - _EXCERPT_LEAD) :], _EXCERPT_WIDTH) if position >= 0 else ""
+    if (found := text.casefold().find(needle)) < 0:
+        return ""
+    # Folding makes some letters longer, such as ß.
+    position = bisect_left(range(len(text)), found, key=lambda end: len(text[:end].casefold()))
+    return one_line(text[max(0, position - _EXCERPT_LEAD) :], _EXCERPT_WIDTH)
 
 
 def read_undo_notes(root: Path, session_id: str) -> list[str]:
