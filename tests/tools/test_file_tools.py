@@ -130,6 +130,16 @@ async def test_a_hunk_is_placed_by_its_context(tools, workspace, before, hunks, 
     assert (workspace / "a").read_bytes().decode() == after, result.output
 
 
+@pytest.mark.parametrize(
+    ("hunks", "is_in_doubt"), [("-x\n+1", True), ("@@ f\n-x\n+1", False), ("-x\n+1\n@@\n-x\n+2", False)]
+)
+async def test_a_patch_names_another_place_that_a_hunk_may_have_meant(tools, workspace, hunks, is_in_doubt):
+    make_files(workspace, {"a": "f\nx\ng\nx\n"})
+    result = await tools("apply_patch", input=patch(f"*** Update File: a\n{hunks}"))
+    assert (workspace / "a").read_text().startswith("f\n1\n")
+    assert ("went to line 2, though it also matches at line 4" in result.output) is is_in_doubt
+
+
 async def test_a_patch_names_lone_carriage_returns_as_the_cause(tools, workspace):
     make_files(workspace, {"a": b"x\ry\r"})
     assert "lone CR" in (await tools("apply_patch", input=patch("*** Update File: a\n-x\n+z"))).output

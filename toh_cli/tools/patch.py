@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import groupby, pairwise, starmap
+from itertools import groupby, islice, pairwise, starmap
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ from toh_cli.tools.changes import FileEdit, TextFile, write_file
 from toh_cli.tools.masking import ResultRedactor
 from toh_cli.tools.replacements import Lines, Replacement, nearest_lines, reindent, replace_in
 
+_MAX_DOUBTS = 3
 _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2011\u00a0", "''\"\"--- ")
 # How lines are compared, from the strictest way to the loosest.
 _COMPARISONS: tuple[Callable[[str], str], ...] = (
@@ -28,6 +29,10 @@ class _Hunk(Struct):
     anchors: list[str] = []  # Lines that come before it, such as those of its class and function.
     lines: list[str] = []  # Each starts with a space, `-` or `+`.
     is_at_end: bool = False
+
+    @property
+    def old(self) -> list[str]:
+        return [line[1:] for line in self.lines if line[0] != "+"]
 
 
 def parse_patch(patch: str) -> list[FileEdit]:
@@ -88,25 +93,40 @@ def _apply_hunks(hunks: list[_Hunk], file: TextFile, redactor: ResultRedactor) -
     if "\r" in file.text and "\n" not in file.text:
         raise ToolError(f"The lines of {file.name} end in a lone CR.", "Change it with a command.")
 
+    doubts: list[str] = []
+
     def find(text: str) -> list[Replacement]:
         lines, position = _IndexedLines(text), 0
         found: list[Replacement] = []
+        placed: dict[int, _Hunk] = {}
         for number, (previous, hunk) in enumerate(pairwise([_Hunk(), *hunks]), 1):
             is_in_same_place = previous.anchors[: len(hunk.anchors)] == hunk.anchors
             try:
                 first, position = _locate(hunk, lines, position, is_in_same_place=is_in_same_place)
                 found += _replacements(hunk, lines, first)
+                placed[first] = hunk
             except ToolError as error:
                 message = f"Hunk {number} of {file.name} failed, so no file changed: {error.message}"
                 raise ToolError(message, error.advice) from None
         found.sort(key=lambda replacement: replacement[:2])
         if any(earlier.end > later.start for earlier, later in pairwise(found)):
             raise ToolError(f"Two hunks change the same lines of {file.name}, so no file changed.")
+        doubts[:] = islice(_other_matches(placed, lines), _MAX_DOUBTS)
         return [*found[:1], *starmap(partial(_without_second_break, len(text)), pairwise(found))]
 
     original = file.text
     replace_in(file, find, redactor)
-    return f"Edited {file.name}: {plural(len(hunks), 'hunk')}." if file.text != original else ""
+    report = f"Edited {file.name}: {plural(len(hunks), 'hunk')}."
+    return " ".join([report, *doubts]) if file.text != original else ""
+
+
+def _other_matches(placed: dict[int, _Hunk], lines: "_IndexedLines") -> Iterator[str]:
+    """The format takes a hunk's first match, which the model may not have meant."""
+    for first, hunk in placed.items():
+        if hunk.anchors or hunk.is_at_end or not hunk.old:
+            continue
+        if others := [n for n in lines.places(hunk.old, first) if n not in placed]:
+            yield f"A hunk went to line {first + 1}, though it also matches at line {others[0] + 1}."
 
 
 def _without_second_break(size: int, earlier: Replacement, later: Replacement) -> Replacement:
@@ -148,7 +168,7 @@ def _locate(hunk: _Hunk, lines: _IndexedLines, position: int, *, is_in_same_plac
         # One that was passed already names the class or function that the previous hunk is in.
         # An inner one is the first in its class, or it would be found again in the next class.
         start = places[0] if depth else next((place for place in places if place >= position), places[-1])
-    if not (old := [line[1:] for line in hunk.lines if line[0] != "+"]):
+    if not (old := hunk.old):
         first = start + 1 if hunk.anchors and not hunk.is_at_end else len(lines)
         return first, first if hunk.anchors else position
     places = lines.places(old, max(start, position))
@@ -169,7 +189,7 @@ def _locate(hunk: _Hunk, lines: _IndexedLines, position: int, *, is_in_same_plac
 
 def _replacements(hunk: _Hunk, lines: Lines, first: int) -> Iterator[Replacement]:
     """One for each run of changed lines, so that the context stays as the file has it."""
-    sent = [line[1:] for line in hunk.lines if line[0] != "+"]
+    sent = hunk.old
     real = lines[first : first + len(sent)]
     sent = sent[: len(real)]
     is_shifted = any(
