@@ -271,3 +271,11 @@ def test_json_names_a_folder_that_is_not_utf8(cli, server, workspace, monkeypatc
     server.play(says("ok"))
     cli(*DEEPSEEK, "go")
     assert "caf?" in cli("sessions", "list", "--json").out
+
+
+@pytest.mark.parametrize("saved", ['"{}"', "'{}'\r", "\ufeff{}"])
+def test_a_key_is_sent_and_masked_without_what_a_file_left_around_it(server, monkeypatch, saved):
+    monkeypatch.setenv("DEEPSEEK_API_KEY", saved.format(KEY))
+    server.play(says(f"It is {KEY}."))
+    assert toh(*DEEPSEEK, "go").stdout == "It is [redacted].\n"
+    assert server.posts[0].headers["authorization"] == f"Bearer {KEY}"

@@ -21,7 +21,7 @@ from msgspec.structs import asdict, replace
 
 from toh_cli.core import paths
 from toh_cli.core.errors import Hint, TohError, login_command
-from toh_cli.core.secrets import Secret
+from toh_cli.core.secrets import Secret, bare_key
 from toh_cli.core.storage import PRIVATE, Versioned, locked, read_document, write_atomically
 
 _VERSION = 1
@@ -106,7 +106,7 @@ def persistent_id(file: Path) -> str:
 
 def checked_key(text: str, where: str) -> Secret:
     """`text` as a key that a header can carry. `where` names its source, for the error."""
-    key = Secret(text.lstrip("\ufeff").strip())
+    key = Secret(bare_key(text))
     if not key.reveal():
         raise TohError("INVALID_CREDENTIAL", f"{where} is empty.")
     if not all("!" <= character <= "~" for character in key.reveal()):

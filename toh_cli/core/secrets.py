@@ -31,6 +31,12 @@ def mask_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
     return "".join([*pieces, text[position:]])
 
 
+def bare_key(text: str) -> str:
+    """Without what a file leaves around it: `docker run --env-file` keeps a value's quotes."""
+    text = text.lstrip("\ufeff").strip()
+    return text.strip("\"'") or text
+
+
 class Secret:
     """A key or token. Its value is only shown by `reveal`."""
 
@@ -67,7 +73,7 @@ class Redactor:
     def add_variables(self, names: Iterable[str]) -> None:
         """Mask the values of these environment variables, and leave them out of `environment`."""
         self._variables.update(names)
-        self.add(*(os.environ.get(name, "").strip() for name in self._variables))
+        self.add(*(bare_key(os.environ.get(name, "")) for name in self._variables))
 
     def holds_key(self, text: str) -> bool:
         return any(key in text for key in self.keys)
