@@ -476,6 +476,15 @@ async def test_a_command_that_only_reads_does_not_leave_the_sandbox_unasked(open
 
 
 @needs_sandbox
+async def test_an_error_that_source_code_only_mentions_gets_no_note(auto, workspace):
+    text = 'fail("connection refused")\nfail("permission denied")'
+    make_files(workspace, {"errors.js": text, "server.log": text})
+    assert (await auto("bash", command="grep -h fail *.js | head")).output == text
+    for command in ("tail server.log", "touch a; cat errors.js"):
+        assert "in the sandbox" in (await auto("bash", command=command)).output
+
+
+@needs_sandbox
 @linux_only
 @pytest.mark.parametrize(
     ("command", "fact"),

@@ -107,6 +107,7 @@ class Sandbox:
         explainer = Explainer(
             command, layout, self._policy, files, variables, sorted(now.denied_edits | now.denied_reads)
         )
+        explainer.only_reads = lambda: permissions.only_reads(command, sandboxed=True)
         launch.sandboxed, launch.explain = True, explainer.notes
         return now, explainer
 

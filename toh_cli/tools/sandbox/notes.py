@@ -55,6 +55,7 @@ _LISTS_VARIABLES = r"(^|[;&|(]\s*)(env|printenv)\s*($|[|;&>])"
 _QUIET_GIT = r"\bgit (stash\b(?! (list|show))|(add|commit|checkout|switch|restore|reset)\b[^;&|\n]*/dev/null)"
 _GIT_IS_READ_ONLY = "It can read .git and .toh, but not change them."
 _TOOL_ERROR = r"(?m)^[\w/-]+: .*"
+_LOG = r"/tmp|TMPDIR|[./]logs?\b|\blogs?/|\.(out|err|txt)\b"
 _WORD = r"""[^\s'"`‘’:;|&<>(),=]+"""
 _NAME_GLOB = r"(?<![\w.-])(?:[\w.-]{2,}+\*[\w.*-]*|\*[\w.-]{2,}+\*?)"  # As `.env*` and `*.key`, but not `*`.
 _ADD_DIR = "The user can add a folder with `--add-dir {}` or `/add-dir`."
@@ -72,6 +73,7 @@ class Explainer(Struct):
     variables: list[str]
     denied: list[Path]
     can_leave: Callable[[], bool] = lambda: False  # Whether anyone could grant `unsandboxed`.
+    only_reads: Callable[[], bool] = lambda: False
     is_news: bool = False  # Whether the model has yet to be told of these files and variables.
     given: set[str] = set()
 
@@ -87,7 +89,8 @@ class Explainer(Struct):
         if "worktree list" in self.command and "prunable" in output:
             yield "It cannot see other worktrees, so git takes them for prunable."
         # What a command that only reads prints is the text of files, apart from its own errors.
-        output = output if self.layout.is_writable else "\n".join(re.findall(_TOOL_ERROR, output))
+        if not self.layout.is_writable or self._quotes_errors(output):
+            output = "\n".join(re.findall(_TOOL_ERROR, output))
         refusals = list(_lines_with(_REFUSED, output))
         suspects = "\n".join((self.command, *refusals, *_lines_with(_MISSING, output)))
         files = [file for file in self.files if self.is_news or self._is_mentioned(file, suspects)]
@@ -113,6 +116,11 @@ class Explainer(Struct):
             yield "It mounts /tmp and some folders apart, so copy between them; links and renames fail."
         if re.search(_LISTS_PROCESSES, self.command):
             yield "It sees only its own processes. Use `job` to stop a job."
+
+    def _quotes_errors(self, output: str) -> bool:
+        """Source code does. Those in a log may be the sandbox's doing."""
+        has_errors = any(_lines_with((*_REFUSED, *_OFFLINE), output))
+        return has_errors and not re.search(_LOG, self.command) and self.only_reads()
 
     def _may_need_network(self, output: str) -> bool:
         before_heredoc = self.command.partition("<<")[0]
