@@ -126,6 +126,7 @@ https://user:password@host https://user:${PASSWORD}@host f"https://{user}:{passw
 http://localhost:5173/@vite/client http://localhost:${port}/@fs/a https://a.org/?token=abc&password=%s
 ghp_xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx sk-your-api-key-goes-here AKIAIOSFODNN7EXAMPLE
 task-0123456789abcdef0123456789 sk-learn-is-a-library-for-python Authorization: Bearer YOUR_ACCESS_TOKEN_HERE
+Authorization: Basic dXNlcm5hbWU6cGFzc3dvcmQ= Authorization: Basic QWxhZGRpbjpvcGVuIHNlc2FtZQ==
 if line.startswith("-----BEGIN RSA PRIVATE KEY-----"):
     return parsePrivateKeyFromTheGivenPemBlock(line)
 """
@@ -384,6 +385,15 @@ async def test_what_a_secret_has_in_common_with_other_text_stays(tools, workspac
     text = f"django-insecure-key\n{certificate}"
     make_files(workspace, {".env": f"{secrets}C_TOKEN=my-app-v2-signing-key", "tls.key": PEM})
     assert await output(tools, f"echo 'my-app-v2 {text}'") == f"my-app-v2 {text}"
+
+
+async def test_only_its_signature_tells_one_json_web_token_from_another(tools, workspace):
+    start = "eyJhbGciOiJIUzI1NiIsInR5cCI6IkpXVCJ9.eyJpc3MiOiJzdXBhYmFzZSIsInJvbGUiOiJhbm9uIn0."
+    source = f'Method: jwt.SigningMethodHS256,\nwant: "{start}"'
+    make_files(workspace, {".env": f"A={start}{SECRET}\n", "token_test.go": source})
+    assert await output(tools, "cat token_test.go") == source
+    assert await output(tools, "cat .env; rev .env; cut -d. -f3 .env") == f"A={MASK}\n{MASK}=A\n{MASK}"
+    assert SECRET[:4] not in await output(tools, f"cut -c-{len(start) + 16} .env")
 
 
 async def test_a_history_too_long_to_read_errs_on_the_side_of_masking(tools, workspace, monkeypatch):

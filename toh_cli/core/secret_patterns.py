@@ -53,7 +53,10 @@ _REFERENCE = (
     r"\$[A-Z_][A-Z_]*\d*|\$[a-z_]+|\$\d|\$\(.*|.*\$\{.*|.*\{\{.*|[\w-]*[#%]?\{[\w.()\[\]'\" !:]*\}[\w-]*"
     r"|<.*>|\[[\w -]*\]|%[sdv]|%\(\w+\)s|%[A-Z_]+%|[xX*.#_…•-]+|.*(\.\.\.|…)"
 )
-_EXAMPLE = r"(?i)example|x{6}|0{10}|your[-_]?(api|key|token|secret|access|pass|personal)|placeholder"
+_EXAMPLE = (
+    r"(?i)example|x{6}|0{10}|your[-_]?(api|key|token|secret|access|pass|personal)|placeholder"
+    r"|^(dXNlcm5hbWU6cGFzc3dvcmQ|QWxhZGRpbjpvcGVuIHNlc2FtZQ)=*$"  # `username:password`, and RFC 7617's login.
+)
 
 # Each token begins with fixed text, which is far quicker to look for than the pattern is.
 _TOKENS = {
@@ -97,8 +100,20 @@ _URL_PARAMETER = r"""[?&;](?i:(password|passwd|pwd)|\w*token|\w*secret|api_?key|
 _AUTHORIZATION = r"""(?i)authorization["']?\s?[:=]\s?["']?(?:basic|bearer|token) ([\w+/.=~-]{20,})"""
 
 PUBLIC_BLOCK = (
-    r"-----BEGIN ([A-Z ]*(CERTIFICATE|PUBLIC KEY)[A-Z ]*)-----(?:[^-]++|-(?!----[BE]))*+-----END \1-----"
+    r"-----BEGIN ([A-Z ]*(CERTIFICATE|PUBLIC KEY|X509 CRL)[A-Z ]*)-----"
+    r"(?:[^-]++|-(?!----[BE]))*+-----END \1-----"
 )
+# The header and claims of a JSON Web Token. They are no use alone, and other tokens have them too.
+JWT_START = r"(?<![\w-])eyJ[\w-]++\.eyJ[\w-]++\.(?=[\w-]{16})"
+_NPM_SWITCH = r'(?m)^[^\s=]+ ?= ?"?(\$\{\w+\??\}|true|false)"?$'
+_NPM_LOGIN = r"(?im)auth|pass|token|key|secret|otp|://\S*(@|/[\w-]{16})|^(?![#;]|$|[@a-z][\w:\[\]-]* ?=)"
+# A string in a Helm template's action could be a password, unless it follows one of these words.
+_HELM_ACTION = (
+    r'\{\{(?![^{}]*\bdefault +")'
+    r'(?:-? ?/\*|[^"`{}]*?\b(?:include|template|define|required|fail|if)\b|[^"`{}]*+\})[^{}]*+\}\}?'
+)
+_HELM_METADATA = r"(?m)^(?:(?:apiVersion|kind|type):.*|metadata:\n(?:(?: .*)?\n)*)"
+_HELM_BLANK = r"""(?:(?: *+[\w./-]++:)?+[ "'|>-]*+\n)*+"""
 _KEY_MARKER = r"-----?\s?(BEGIN|END) [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?\s?-----?|Private-Lines: \d+"
 _KEY_HEADER = r"(Proc-Type|DEK-Info|Version|Comment): .*"
 _KEY_LINE_BREAK = r"\n|\\+n"
@@ -188,6 +203,18 @@ def is_path(value: str) -> bool:
     ):
         return False
     return not looks_random(value.replace("/", "")) or "." in value or os.path.exists(value)
+
+
+def holds_no_secret(name: str, text: str) -> bool:
+    """Whether it is only certificates, npm's settings without a login, or a Helm template with no value."""
+    if name.endswith(".pem"):
+        return bool(text) and not re.sub(PUBLIC_BLOCK, "", text).strip()
+    if looks_random(text) or any(shaped_secrets(text)):
+        return False
+    if name == ".npmrc":
+        return not re.search(_NPM_LOGIN, re.sub(_NPM_SWITCH, "", text))
+    literal = re.sub(_HELM_METADATA, "", re.sub(_HELM_ACTION, "", f"{text}\n"))
+    return "{{" in text and bool(re.fullmatch(_HELM_BLANK, literal))
 
 
 def shaped_secrets(text: str) -> Iterator[Span]:

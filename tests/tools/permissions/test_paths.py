@@ -64,6 +64,59 @@ def test_a_module_becomes_secret_once_git_ignores_it_and_stays_so(workspace):
         assert policy.is_secret(workspace / "secrets.py") == is_secret
 
 
+TEMPLATE = """\
+{{- $password := (and .Values.db.password (not .Values.db.existingSecret)) }}
+kind: Secret
+metadata:
+  name: {{ template "db.fullname" . }}-login
+type: Opaque
+data:
+  password: '{{ .Values.db.password | b64enc }}'
+"""
+BLOCK = "-----BEGIN {0}-----\nQm7Zx2Lw9Vt4Rz8Kp3Wn6Hd5{0[0]}\n-----END {0}-----\n"
+NPMRC = "# For pnpm\npublic-hoist-pattern[]=@types/*\n//npm.invalid/:_authToken=${NPM_TOKEN}\n"
+
+
+@pytest.mark.parametrize("mode", ["ask", "auto"])
+@pytest.mark.parametrize(
+    ("name", "text", "secrets"),
+    [
+        ("a.pem", BLOCK.format("PUBLIC KEY") + BLOCK.format("X509 CRL"), [BLOCK.format("EC PRIVATE KEY")]),
+        (".npmrc", NPMRC, ["_auth=hunter", "registry=https://me:pw@a.invalid", "# old token: hunter"]),
+        (".npmrc", "", ["registry=https://npm.invalid/1abcde-fghijklmnop/me/", "hunter"]),
+        (
+            "templates/secrets.yaml",
+            TEMPLATE,
+            ["  a: aHVudGVy", '  a: {{ "hunter" | b64enc }}', "  name: hunter"],
+        ),
+        ("templates/secrets.yaml", TEMPLATE, ['  a: {{ include "a" . | default "hunter" }}']),
+    ],
+)
+async def test_a_file_that_plainly_holds_no_secret_needs_no_approval(
+    open_tools, workspace, mode, name, text, secrets
+):
+    tools = open_tools(mode)
+    make_files(workspace, {name: text, f".secrets/{name}": text})
+    assert (await tools("read", path=name)).status == "ok"
+    assert (await tools("bash", command=f"cat {name}")).output.startswith(text.strip())
+    assert not tools.permissions.policy.edit_concern(workspace / name)
+    assert (await tools("read", path=f".secrets/{name}")).status == "denied"
+    for secret in secrets:
+        make_files(workspace, {name: text + secret})
+        assert (await tools("read", path=name)).status == "denied"
+        assert tools.permissions.policy.edit_concern(workspace / name)
+
+
+async def test_a_token_that_such_a_file_once_held_is_still_guarded(open_tools, workspace):
+    git(workspace, "init", "-q")
+    for text in ("_authToken=hunter22\n", NPMRC):
+        make_files(workspace, {".npmrc": text})
+        git(workspace, "add", ".")
+        git(workspace, "commit", "-qm", "change")
+    assert (await open_tools("ask")("bash", command="git log -p -- .npmrc | cut -c-18")).status == "denied"
+    assert "hunter" not in (await open_tools("ask")("bash", command="git show HEAD~:.npmrc")).output
+
+
 async def test_a_link_is_judged_by_its_own_name_and_by_its_targets(open_tools, workspace):
     make_files(workspace, {"values": "A=1", "site.key": "k", ".env.example": "A="})
     for link, target in {

@@ -11,6 +11,7 @@ from pathlib import Path
 from toh_cli.core.errors import ToolError
 from toh_cli.core.messages import Message, ToolResult
 from toh_cli.core.secret_patterns import (
+    JWT_START,
     PUBLIC_BLOCK,
     Span,
     is_credential_name,
@@ -246,6 +247,7 @@ def _words(data: bytes) -> memoryview:
 
 def _random_parts(value: str) -> Iterator[bytes]:
     """Those that no other text has."""
+    value = re.sub(JWT_START, "", value)
     if looks_random(re.sub(r"[\W_]", "", value)):
         for start in range(0, len(value) - _SIZE + 1, len(value) // (2 * _SIZE) or 1):
             part = value[start : start + _SIZE]

@@ -34,6 +34,7 @@ _XML_ELEMENT = r"<([\w.-]+)>([^<\n]+)</"
 # Without quotes these are code: `var.token`, `environ["TOKEN"]`, `read_token()`, `!vault`.
 _EXPRESSION = (
     r"""[A-Za-z_][\w.]*[(\[](["'].*|[\w.]{3,})?[)\]]|(var|local|data|module|process|env)\.[\w.]+|![a-z]+ .*"""
+    r"|.* \.Values\..*"
 )
 # A table, an inline table or a YAML mapping, whose name may be all that says what its values are.
 _GROUPS = (
@@ -44,6 +45,7 @@ _GROUPS = (
 _IDENTIFIER_WORDS = ("id", "ids", "arn", "sha", "commit", "digest", "version", "name", "host", "fingerprint")
 _LOGIN_NAME = r"(?i)(^|[_.-])(user(name)?|db(_name)?|database)$"
 _TOKEN = r"[\w+/~-]{16,}={,2}"
+_BETWEEN_TOKENS = rf"""\\+n|(://|@)[\w.-]+(/|(?=[\s"']|:\d))|://|{patterns.JWT_START}"""
 _UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _PASSWORD_LIKE = r"(?!#[\da-fA-F]+$)(?=.*[A-Za-z])(?=.*\d)(?=.*[!#$%^&*])[^\s/:,]{8,100}"
 
@@ -64,7 +66,7 @@ def decode(data: bytes) -> str:
 def values_in_secret_file(text: str) -> set[SecretValue]:
     text = re.sub(patterns.PUBLIC_BLOCK, "", text)
     found, ordinary = set(_shaped_values(text)), set()
-    tokens = set(re.findall(_TOKEN, re.sub(r"\\+n|(://|@)[\w.-]+(/|(?=[\s\"']|:\d))|://", " ", text)))
+    tokens = set(re.findall(_TOKEN, re.sub(_BETWEEN_TOKENS, " ", text)))
     assignments = {*_assignments(text), *_grouped_assignments(text)}
     # A local database's password is often its name, which is the project's and all over the source.
     logins = {value for name, value in assignments if re.search(_LOGIN_NAME, name)}

@@ -25,6 +25,7 @@ from toh_cli.core.paths import (
     up_to_repository_root,
 )
 from toh_cli.core.project import owning_folder
+from toh_cli.core.secret_patterns import holds_no_secret
 from toh_cli.tools.temp_folder import TempFolder, is_free_in_tmp, name_in_tmp
 
 if TYPE_CHECKING:
@@ -82,6 +83,9 @@ AMBIGUOUS_NAME = (
     r"|lua|vue|svelte|css|html|mdx?|rst|tf|nix|proto|sql|map|class|o)"
     r"|(auth|token)\.json|.*(password|token|secret|key)\.txt"
 )
+# Secret by name, but most hold no secret, and their content shows which.
+_OFTEN_HARMLESS = r"(\.pem|/\.npmrc|/templates/(.+/)?[^/]+\.ya?ml)$"
+_MAX_HARMLESS_BYTES = 2**19
 # Diff drivers, filters and signature checkers, which no setting turns off as a class.
 _PROGRAM_SETTING = rb"(?i)\b(external|command|textconv|clean|process|program)\s*=|\[include"
 MAX_SEARCHED_PATHS = 20_000  # More would hold up the call, so the cautious answer is given.
@@ -282,6 +286,17 @@ class PathPolicy:
     def is_secret(self, path: Path) -> bool:
         return self._is_secret_itself(path) or bool(self.secret_links(path))
 
+    def is_harmless(self, path: Path) -> bool:
+        """Whether a secret file of the project plainly holds no secret now. It is masked all the same."""
+        if not re.search(_OFTEN_HARMLESS, str(path)) or path in self.files_with_secrets:
+            return False
+        if not self.is_in_project(path) or self.is_secret(path.parent) or self.secret_links(path):
+            return False
+        with suppress(OSError, ValueError):
+            if path.is_file() and path.stat().st_size < _MAX_HARMLESS_BYTES:
+                return holds_no_secret(path.name, path.read_text("utf-8"))
+        return False
+
     def secret_among(self, paths: Iterable[str]) -> Iterator[str]:
         """For many paths. Ruling most out as text is several times as fast as `is_secret`."""
         known = (*self._private_prefixes, *(f"{path}/" for path in tuple(self._secret_links)))
@@ -314,7 +329,7 @@ class PathPolicy:
         return [*own, *self.protected_files, *(folder for root in self.roots for folder in git_folders(root))]
 
     def read_concern(self, path: Path) -> str:
-        if self.is_secret(self.follow(path)) or self._has_secret_name(path):
+        if (self.is_secret(self.follow(path)) or self._has_secret_name(path)) and not self.is_harmless(path):
             return SECRET
         if self.is_in_project(path) or self.temp.holds(path):
             return ""
@@ -324,7 +339,7 @@ class PathPolicy:
     def edit_concern(self, path: Path) -> str:
         if self.temp.holds(path) and not self.is_in_workspace(path):
             return ""
-        if self.is_secret(path):
+        if self.is_secret(path) and not self.is_harmless(path):
             return SECRET
         if self.is_protected(path):
             return PROTECTED

@@ -187,7 +187,7 @@ class Sandbox:
         if not only_reading or mentions_git(only_reading):
             new = [path for path, inode in snapshot.protected.items() if inode in self._new_repositories]
             withheld -= self._secrets.tracked(sorted(withheld), new)
-        return sorted(withheld)
+        return sorted(filterfalse(self._policy.is_harmless, withheld))
 
     def _take_back(self, before: Snapshot, after: Snapshot) -> Iterator[str]:
         """No mount can protect a link, or a path that does not exist yet."""
