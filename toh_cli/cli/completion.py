@@ -11,7 +11,7 @@ from toh_cli.config.settings import Settings
 from toh_cli.core.errors import TohError
 from toh_cli.core.text import one_line
 
-Candidates = Iterable[tuple[str, str]]  # Each with a description, which can be empty.
+Candidates = Iterable[tuple[str, str]]  # Values, each with a description that can be empty.
 Given = dict[str, Any]  # The values on the line so far, by parameter name.
 
 _DESCRIPTION_WIDTH = 70
@@ -33,10 +33,10 @@ def _candidates(program: Any, before: list[str], typed: str) -> Candidates:
     subcommands = getattr(command, "commands", {})
     if chosen := next((word for word in words if word in subcommands), None):
         command, subcommands, words = subcommands[chosen], {}, words[words.index(chosen) + 1 :]
-    waiting = _option_with_value(command, words[-1]) if words else None
-    given = command.make_context(name, words[:-1] if waiting else words, resilient_parsing=True).params
-    if waiting:
-        return _values(waiting, name, given, typed)
+    open_option = _option_with_value(command, words[-1]) if words else None
+    given = command.make_context(name, words[:-1] if open_option else words, resilient_parsing=True).params
+    if open_option:
+        return _values(open_option, name, given, typed)
     spelling, equals, value = typed.partition("=")
     if equals and (option := _option_with_value(command, spelling)):
         return ((f"{spelling}={each}", about) for each, about in _values(option, name, given, value))
@@ -76,7 +76,7 @@ def _settings() -> Settings:
 
 
 def _providers(_: Given, typed: str) -> Candidates:
-    """Those that are set up; once nothing of theirs fits, every preset."""
+    """The configured providers that match what is typed or, if none does, every preset."""
     from toh_cli.providers.auth import configured_providers
     from toh_cli.providers.provider import all_providers
 
@@ -101,7 +101,7 @@ def _models(given: Given, typed: str) -> Candidates:
 
 
 def _sessions(_: Given, typed: str) -> Candidates:
-    """Those of this folder; once none of them fits, all."""
+    """This folder's sessions that match what is typed or, if none does, every session."""
     from toh_cli.sessions.store import list_sessions
 
     here = [info for info in list_sessions(Path.cwd()) if info.id.startswith(typed)]
@@ -114,7 +114,7 @@ def _import_sources(_: Given, __: str) -> Candidates:
     return ((name, "") for name in PROGRAMS)
 
 
-# By an option's spelling, or by an argument's command and name.
+# Where values come from, keyed by an option's spelling or by "COMMAND ARGUMENT".
 _SOURCES: dict[str, Callable[[Given, str], Candidates]] = {
     **dict.fromkeys(("--provider", "logout provider", "providers provider"), _providers),
     **dict.fromkeys(("--vendor", "login provider"), _vendors),

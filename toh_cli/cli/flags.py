@@ -39,7 +39,7 @@ class Flag(Struct, frozen=True):
     help: str
 
 
-# By the panel of `--help`, then by name. Most are the options of `Agent` of that name.
+# Keyed by `--help` panel, then by name. Most names are also options of `Agent`.
 FLAGS = {
     "Model": {
         "provider": Flag("--provider", str, "NAME", "Provider name."),
@@ -100,7 +100,7 @@ _BY_SPELLING = {
 
 
 def with_resume_value(args: Sequence[str]) -> list[str]:
-    """The line with PICK_SESSION after a `--resume` that has no id, since Typer has no optional values."""
+    """Insert PICK_SESSION after a `--resume` that has no id, since Typer has no optional values."""
     at = 0
     while at < len(args) and args[at] != "--":
         name, kind = _BY_SPELLING.get(args[at], ("", bool))
@@ -111,7 +111,7 @@ def with_resume_value(args: Sequence[str]) -> list[str]:
 
 
 def parse_plain(args: Sequence[str]) -> dict[str, Any] | None:
-    """The values on a line of `--flag value` pairs and one prompt. None leaves any other line to Typer.
+    """Parse `--flag value` pairs and one prompt. Returns None for any other line, which Typer then parses.
 
     Importing Typer takes a seventh of a one-shot turn.
     """

@@ -99,14 +99,14 @@ class TerminalPrompter:
 
 
 def show_sign_in(prompt: AuthPrompt, opened: bool) -> None:
-    """`opened` says that a browser has the link."""
+    """`opened` is whether the link was passed to a browser."""
     say("If your browser does not open, go to:" if opened else "In a browser, go to:")
     say(f"\n{prompt.url}\n")
     if prompt.code:
         say(f"Enter the code {prompt.code} there.")
     if prompt.paste:
         say("A browser on another machine ends at a page that does not load. Paste its address here.")
-        _offer_lines(prompt.paste)
+        _forward_lines(prompt.paste)
 
 
 def with_prompter(flow: Callable[[TerminalPrompter], Awaitable[T]]) -> T:
@@ -129,7 +129,7 @@ def key_from_stdin() -> Secret:
         while typed := ask("Key", secret=True):
             try:
                 return checked_key(typed, "The key")
-            except TohError as error:  # A slip of the paste is asked for again.
+            except TohError as error:  # A bad paste is asked for again.
                 say(_explanation(error))
         return checked_key("", "The key")
     data = sys.stdin.buffer.read(_MAX_KEY_BYTES + 1)
@@ -191,7 +191,7 @@ async def _add(prompter: TerminalPrompter, id: str | None, fields: Json, key: Se
 
 
 def lacks_url(id: str, fields: Json) -> bool:
-    """Whether neither the options nor a preset give the URL. Raises for any other mistake in them."""
+    """Whether neither `fields` nor a preset gives the URL. Raises for any other mistake in `fields`."""
     try:
         draft_provider(id, fields)
     except TohError as error:
@@ -262,7 +262,7 @@ def _interruptible() -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
-def _offer_lines(paste: Callable[[str], None]) -> None:
+def _forward_lines(paste: Callable[[str], None]) -> None:
     """Pass each line that the user types to `paste`, while the event loop goes on."""
     loop = asyncio.get_running_loop()
 

@@ -49,14 +49,14 @@ class PromptInput(Struct, frozen=True):
         if parts or looks_like_image(self.piped):
             parts += [await attach_bytes(self.piped, _STDIN)] if self.piped.strip() else []
         elif (piped := text_in(self.piped, _STDIN)).strip():
-            parts.append(Text(piped))  # Alone, it is the prompt.
+            parts.append(Text(piped))  # With no prompt argument, piped text is the prompt.
             if unreadable := piped.count("\ufffd"):
                 say(f"toh: {_STDIN} ({plural(unreadable, 'character')} not UTF-8)")
         return [*parts, *await attach_files(self.text, root, self.files, self.deny)]
 
 
 class _Worktrees(ExitStack):
-    """Holds each open until the screen is the shell's again, to say there what became of it."""
+    """Closes worktrees only after the chat has ended, so that the user can read what became of them."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,13 +68,17 @@ class _Worktrees(ExitStack):
 
     def hold(self, worktree: "Worktree | None", options: Options) -> None:
         if worktree:
-            is_in_use = bool(options.get("keep_jobs"))
-            self.callback(lambda: say(advice) if (advice := worktree.close(keep=is_in_use)) else None)
+            self.callback(_close_worktree, worktree, keep=bool(options.get("keep_jobs")))
             self.current = worktree
 
 
+def _close_worktree(worktree: "Worktree", keep: bool) -> None:
+    if advice := worktree.close(keep=keep):
+        say(advice)
+
+
 def read_piped_input() -> bytes:
-    """All of it, or enough to show that it is over the limit. Nothing if stdin is a terminal."""
+    """Read stdin to its end, or until it is over the size limit. Empty if stdin is a terminal."""
     if sys.stdin.isatty():
         return b""
     descriptor, data = sys.stdin.fileno(), bytearray()
@@ -91,7 +95,7 @@ def read_piped_input() -> bytes:
 
 
 def options_from(given: Mapping[str, Any]) -> Options:
-    """The agent's options among the flags. This checks them all, and changes to the folder of `-C`."""
+    """Check the flags, and return those that are the agent's options. Also changes to the `-C` folder."""
     values = {name: value for name, value in given.items() if value is not None}
     for first, second in _EXCLUSIVE_FLAGS:
         if first in values and second in values:
@@ -127,7 +131,8 @@ def launch(given: Mapping[str, Any]) -> int:
 
             values["attach"] = [os.path.abspath(file) for file in values.get("attach", ())]
             options["add_dir"] = [*map(working_folder, options.get("add_dir") or ())]
-            worktrees.hold(worktree := Worktree.open(working_folder(), name), options)
+            worktree = Worktree.open(working_folder(), name)
+            worktrees.hold(worktree, options)
             options["cwd"] = worktree.folder
         return _run(values, options, worktrees)
 
@@ -137,10 +142,11 @@ def _run(values: Mapping[str, Any], options: Options, worktrees: _Worktrees) -> 
         _check_picker(values)
         del options["resume"]
     session = session_for(options)
-    if not session.log:  # Here, since attachments are read before there is an agent.
+    if not session.log:  # Set up this early because attachments are read before the agent exists.
         from toh_cli.images.store import TemporaryImages
 
-        (images := TemporaryImages()).use()
+        images = TemporaryImages()
+        images.use()
         atexit.register(images.close)
     piped = b"" if "no_stdin" in values else read_piped_input()
     prompt = PromptInput(values.get("prompt", ""), piped, values.get("attach", []), values.get("deny", ()))
@@ -185,7 +191,7 @@ def _open_chat(
             os.dup2(os.open("/dev/tty", os.O_RDWR), 0)
         except OSError as error:
             raise TohError("USAGE", "The chat needs a terminal.", 'Give a prompt: toh "..."') from error
-    options["worktree"] = None  # It is open already, so the agent need not open it.
+    options["worktree"] = None  # The worktree is already open, so the agent must not open it.
     is_piped = bool(first.piped) and not first.text.strip()
     start = ChatStart(options, session, parts, with_picker, worktree=worktrees.current, is_piped=is_piped)
     while moved := run_chat(start):

@@ -11,15 +11,15 @@ from toh_cli.cli.output import BROKEN_PIPE, exit_quietly, mask_known_keys, redac
 from toh_cli.core.errors import TohError, explain_and_log
 from toh_cli.core.paths import change_folder, require_home
 
-# With one of these, a word such as "what" is a prompt, and is not taken for a mistyped `chat`.
+# With one of these options, a word such as "what" is a prompt and not a mistyped `chat`.
 _PROMPT_OPTIONS = frozenset(("-c", "--continue", "-r", "--resume", "-p", "--print", "-i", "-m", "--model"))
 
 
 def main() -> NoReturn:
-    if not isinstance(sys.stdout, TextIOWrapper):  # It was closed before toh began.
+    if not isinstance(sys.stdout, TextIOWrapper):  # stdout was closed before toh started.
         sys.exit(BROKEN_PIPE)
     sys.stdout.reconfigure(errors="replace")
-    os.set_blocking(sys.stdout.fileno(), True)  # Or a slow reader would make a long answer fail.
+    os.set_blocking(sys.stdout.fileno(), True)  # Otherwise a slow reader makes a long answer fail.
     # Python makes a closed stream None, and `print` would then send what is meant for stderr to stdout.
     sys.stdin = sys.stdin or open(os.devnull, encoding="utf-8")  # noqa: SIM115
     sys.stderr = sys.stderr or open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
@@ -53,7 +53,7 @@ def _run() -> int:
 
 
 def _dispatch(args: list[str]) -> int:
-    if args[:1] == ["--complete"]:  # The scripts in completions/ ask this.
+    if args[:1] == ["--complete"]:  # Called by the scripts in completions/.
         import typer
 
         from toh_cli.cli.commands import app
@@ -62,7 +62,7 @@ def _dispatch(args: list[str]) -> int:
         return complete(typer.main.get_command(app), args[1:])
     args = sys.argv[1:] = _with_command_first(args)
     if args == ["version"] or (args[:1] == ["help"] and (len(args) == 1 or args[1] in COMMANDS)):
-        args = sys.argv[1:] = [*args[1:], f"--{args[0]}"]  # Nobody means these for the model.
+        args = sys.argv[1:] = [*args[1:], f"--{args[0]}"]  # `help` and `version` are not meant as prompts.
     if args and (args[0] == "chat" or args[0] not in COMMANDS):
         args = sys.argv[1:] = with_resume_value(args)
     if not (args and args[0] in COMMANDS):
@@ -78,7 +78,7 @@ def _dispatch(args: list[str]) -> int:
 
 
 def _with_command_first(args: list[str]) -> list[str]:
-    """In `toh -C DIR --json review`, the command is no prompt. This also changes to that folder."""
+    """Move the command to the front of a line such as `-C DIR --json review`, and change to DIR."""
     folder, flags, words = None, list[str](), iter(args)
     for word in words:
         if word in COMMANDS:

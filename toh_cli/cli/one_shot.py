@@ -50,7 +50,7 @@ class Printer(Protocol):
     def show(self, event: Event) -> None: ...
 
     def paused(self) -> AbstractContextManager[None]:
-        """Leaves the terminal alone while the user is asked something."""
+        """Stop drawing while the user is asked something."""
 
     def close(self) -> None: ...
 
@@ -98,7 +98,7 @@ class _OneShot:
     def __init__(self, new_agent: Callable[..., Agent], printer: Printer) -> None:
         self._new_agent = new_agent
         self._printer = printer
-        self._held: list[Event] | None = None  # What arrives while the user is being asked.
+        self._held: list[Event] | None = None  # The events that arrive while the user is being asked.
 
     async def run(
         self, options: Options, session: Session, read_prompt: ReadPrompt, typed: str, signals: _Signals
@@ -113,7 +113,7 @@ class _OneShot:
             return await self._ask(ask_about_plan(_TERMINAL, agent.redactor.environment(), request))
 
         has_terminal = _has_terminal()
-        # No script waits on a question.
+        # Piped output means a script, which must not wait for an answer.
         is_watched = has_terminal and not isinstance(self._printer, PipePrinter)
         with closing(self._printer):
             async with self._new_agent(
@@ -139,13 +139,13 @@ class _OneShot:
     def _show(self, event: Event) -> None:
         if self._held is not None:
             self._held.append(event)
-        elif type(event) is not TurnResult:  # That comes last, once the agent's commands have ended.
+        elif type(event) is not TurnResult:  # `run` shows the result, after the agent has closed.
             self._printer.show(event)
 
     async def _approve(self, request: ApprovalRequest) -> ApprovalResponse:
-        from toh_cli.cli.terminal_questions import ask_on_terminal
+        from toh_cli.cli.terminal_questions import ask_approval
 
-        return await self._ask(ask_on_terminal(_TERMINAL, request))
+        return await self._ask(ask_approval(_TERMINAL, request))
 
     async def _answer(self, request: QuestionRequest) -> Answers:
         from toh_cli.cli.terminal_questions import ask_questions
@@ -165,7 +165,7 @@ class _OneShot:
 
 
 class _Signals:
-    """Ends the turn in good order on a signal, so that its commands end too and its log is whole.
+    """Ends the turn cleanly on a signal, so that its commands end too and its log is complete.
 
     The handlers are not the event loop's, since a write to a pipe that nobody reads blocks the loop. They
     also stay once it has closed, or a late signal would print a second result.
@@ -184,9 +184,9 @@ class _Signals:
             signal.setitimer(signal.ITIMER_REAL, _STALL_SECONDS, _STALL_SECONDS)
 
         for number in _STOP_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN:  # As nohup sets it.
+            if signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
                 signal.signal(number, stop)
-        # Once the loop handles any signal, they all wake it, whichever thread gets them.
+        # A dummy handler makes every signal wake the loop, whichever thread receives it.
         loop.add_signal_handler(signal.SIGURG, lambda: None)
 
     def _drop_stalled_output(self, *_: object) -> None:
@@ -209,7 +209,7 @@ class PipePrinter:
             return
         match event:
             case events.TextDelta() | events.ReasoningDelta() | events.ToolCallDelta():
-                pass  # A retry can void them, so nothing is printed before the end.
+                pass  # A retry can discard deltas, so nothing is printed before the end.
             case events.ToolCallStarted(call) if is_command(call):
                 say(f"› {call.name} {exact_subject(call)}".replace("\n", "\n  > "))
             case events.ToolCallStarted(call):
@@ -243,7 +243,8 @@ class PipePrinter:
 
 def _describe_failure(result: ToolResult) -> str:
     what = "failed" if result.name == CHECK_CALL else f"{result.name} {result.status}"
-    what += f" ({outcome})" if (outcome := describe_outcome(result)) != result.status else ""
+    if (outcome := describe_outcome(result)) != result.status:
+        what += f" ({outcome})"
     # A refusal or a tool's error leads with its cause, and a command's output ends with it.
     cause = one_line(result.shown[-160:] if result.exit_code or result.state else result.shown, 160)
     return f"{what}: {cause}" if cause else what
@@ -259,4 +260,4 @@ def _print_answer(result: TurnResult) -> None:
     elif error is None or (has_answer and result.data is not None):
         print_json(result.data)
     elif has_answer or (error.reason == "STORAGE" and result.text):
-        say(result.text)  # It missed the schema or could not be stored, and would otherwise be lost.
+        say(result.text)  # An answer that missed the schema or was not stored would otherwise be lost.

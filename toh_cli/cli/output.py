@@ -29,10 +29,10 @@ def print_json(value: object) -> None:
 
 
 def print_json_with_list(fields: Mapping[str, object], name: str, items: Iterable[object]) -> None:
-    """An object that ends with a long list, of which only an item at a time is in memory."""
+    """Print `fields` and a long list as one object, holding one item at a time in memory."""
     out = sys.stdout.buffer
     out.write(_json_line({**fields, name: []}).removesuffix(b"]}"))
-    out.writelines(b"," * bool(number) + _json_line(item) for number, item in enumerate(items))
+    out.writelines((b"," if number else b"") + _json_line(item) for number, item in enumerate(items))
     out.write(b"]}\n")
     out.flush()
 
@@ -55,17 +55,17 @@ def abandon(stream: TextIO) -> None:
 
 
 def exit_quietly(status: int = BROKEN_PIPE) -> NoReturn:
-    """For when stdout can no longer be written."""
+    """Exit when stdout can no longer be written."""
     abandon(sys.stdout)
     sys.exit(status)
 
 
 def mask_known_keys() -> None:
-    """For a command that needs no key, but prints outside text or starts another program."""
+    """Load the known keys into `redactor`, before printing outside text or starting another program."""
     from toh_cli.config.settings import Settings, load_settings
     from toh_cli.providers.auth import add_known_keys
 
-    with suppress(TohError, OSError, RuntimeError):  # The last if there is no home folder.
+    with suppress(TohError, OSError, RuntimeError):  # RuntimeError: there is no home folder.
         add_known_keys(redactor, Settings())  # The vendors' own variables, even if the settings are broken.
         add_known_keys(redactor, load_settings())
 

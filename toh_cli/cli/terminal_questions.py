@@ -45,7 +45,7 @@ _KEY = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|O.)|[\r\n]+\Z|.", re.DOTALL)
 _LOCAL_FLAGS, _CONTROL_CHARACTERS = 3, 6  # Indexes into a terminal's attributes.
 
 
-async def ask_on_terminal(device: str, approval: ApprovalRequest) -> ApprovalResponse:
+async def ask_approval(device: str, approval: ApprovalRequest) -> ApprovalResponse:
     """The end of input is a refusal."""
     advice = {} if approval.kind == "question" else {"n": ", or type what to do instead"}
     choices = [(key, label, advice.get(key, "")) for key, label, _ in choices_for(approval)]
@@ -62,22 +62,22 @@ async def ask_on_terminal(device: str, approval: ApprovalRequest) -> ApprovalRes
     return ApprovalResponse(allow=False)
 
 
-def _unmarked(markdown: str) -> str:
-    """Without inline markup. What would start a block, as in `> 5 retries`, is part of the text."""
+def _strip_markup(markdown: str) -> str:
+    """Remove inline markup only. Block syntax, as in `> 5 retries`, stays part of the text."""
     return text_of(inline_spans(markdown))
 
 
 async def ask_questions(device: str, request: QuestionRequest) -> Answers:
-    """The end of input declines them all."""
+    """The end of input declines all the questions."""
     answers = []
     with suppress(EOFError), _line_editor(device) as editor:
         for question in request.questions:
             choices = [
-                (str(number), _unmarked(each.label), f"  {_unmarked(each.description)}")
+                (str(number), _strip_markup(each.label), f"  {_strip_markup(each.description)}")
                 for number, each in enumerate(question.options, 1)
             ]
             numbers = "numbers, as in 1 3" if question.multi_select else "a number"
-            title = _unmarked(question.question)
+            title = _strip_markup(question.question)
             typed = await _ask(editor, title, choices, f"Type {numbers}, or your own answer.")
             answers.append(question.read(typed))
         return answers
@@ -103,12 +103,12 @@ async def ask_about_plan(device: str, environment: dict[str, str], request: Plan
 
 
 def read_answer(line: str, approval: ApprovalRequest) -> ApprovalResponse | None:
-    """None for a line that answers nothing. Words that are no whole answer refuse, and go to the model."""
+    """None if the line is not an answer. Free text refuses the call, and goes to the model as feedback."""
     key = answer_key(line)
     for choice in choices_for(approval):
         if choice.key == key:
             return choice.response
-    if len(key) <= 1 or approval.kind == "question":  # A slip of the finger, or there is no call to refuse.
+    if len(key) <= 1 or approval.kind == "question":  # A stray key, or there is no call to refuse.
         return None
     return ApprovalResponse(allow=False, feedback=feedback_in(line))
 
@@ -123,7 +123,7 @@ async def _ask(editor: LineEditor, title: str, choices: list[tuple[str, str, str
 
 
 async def _edit_rule(editor: LineEditor, rule: str) -> str:
-    """Empty if the user erased it."""
+    """Let the user edit the rule until it is valid. Empty if they erase it."""
     editor.console.print(Text("  Always allow, in this project (an empty line goes back):"))
     while rule := (await editor.read_line(rule)).strip():
         try:
@@ -136,7 +136,7 @@ async def _edit_rule(editor: LineEditor, rule: str) -> str:
 
 
 class LineEditor:
-    """The terminal's own editing cannot tell when a line was begun or ended, nor whether it was pasted."""
+    """Replaces the terminal's line editing, which hides when a line was typed and whether it was pasted."""
 
     def __init__(self, descriptor: int, console: Console) -> None:
         self.console = console
@@ -150,18 +150,19 @@ class LineEditor:
         self.console.print(Text(f"  {message}", WARNING))
 
     async def read_answer(self, keys: Container[str]) -> str:
-        """A line. One that names a choice counts only if it was begun after the question."""
+        """Read a line. A line that names a choice counts only if it was begun after the question."""
         while answer_key(line := await self.read_line()) in keys and self.began_earlier:
             self.warn("That was typed before the question. Please answer again.")
         return line
 
     async def read_line(self, text: str = "") -> str:
-        """Whole lines that were typed ahead are dropped. Half of one is kept, as the start of this one."""
+        """Complete lines that were typed ahead are dropped. An unfinished one starts this line."""
         self._line = text
         self._edit(re.split(r"[\r\n]", self._read())[-1])
         self.began_earlier = bool(self._line)
         self._prompt()
-        (delay := EnterDelay()).restart()
+        delay = EnterDelay()
+        delay.restart()
         try:
             while True:
                 # A blocked thread could not be cancelled, and on macOS the event loop cannot watch /dev/tty.
@@ -189,7 +190,7 @@ class LineEditor:
         return self._decoder.decode(data)
 
     def _edit(self, keys: str) -> bool:
-        """Whether the keys end with Enter. A line end in the middle of them was pasted."""
+        """Apply `keys` to the line. Returns whether they end with Enter; an earlier line end is pasted."""
         is_entered = False
         for found in _KEY.finditer(keys):
             key = found[0]
@@ -199,9 +200,11 @@ class LineEditor:
                 is_entered = True
             elif key in ("\x7f", "\b"):
                 self._line = self._line[:-1]
-            elif key in ("\x15", "\x17"):  # Ctrl+U and Ctrl+W.
-                self._line = "" if key == "\x15" else re.sub(r"\S*\s*\Z", "", self._line, count=1)
-            elif key == "\x04" and not self._line:
+            elif key == "\x15":  # Ctrl+U
+                self._line = ""
+            elif key == "\x17":  # Ctrl+W
+                self._line = re.sub(r"\S*\s*\Z", "", self._line, count=1)
+            elif key == "\x04" and not self._line:  # Ctrl+D
                 raise EOFError
             elif key.isprintable() or key.isspace():
                 self._line += key if key.isprintable() else " "

@@ -28,7 +28,7 @@ class TerminalView:
         self._feed = Feed(append_only=True)
         self._throttle = FrameThrottle(self._draw)
         self._began = time.monotonic()
-        self._at_top = True  # Where the next block needs no gap.
+        self._at_top = True  # Whether the next block needs no gap above it.
         self._spinner_timer: asyncio.TimerHandle | None = None
         self._tail = Segments([])
         self._live: Live | None = None
@@ -105,7 +105,7 @@ class TerminalView:
 def print_messages(messages: Iterable[Message | Summary]) -> None:
     """Print a stored conversation, with nothing folded."""
     out = console()
-    steps = steps_of(filter(is_shown, messages))  # Only one at a time is in memory.
+    steps = steps_of(filter(is_shown, messages))  # Lazy, so that one step at a time is in memory.
     blocks = (block for message, results in steps for block in blocks_of([message, *results], ""))
     for index, block in enumerate(blocks):
         rows = rows_of([block], out.width, at_top=not index, expanded=True)
@@ -120,7 +120,7 @@ def _plain(row: Row) -> str:
 
 
 def _with_code_unwrapped(rows: Iterable[Row]) -> list[Row]:
-    """Left to the terminal's own wrapping, a long command can be copied in one piece."""
+    """Rejoin wrapped code. When the terminal wraps a long command, it can be copied in one piece."""
     lines: list[tuple[Spans, list[Segment]]] = []
     for row in rows:
         if lines and row.joiner != "\n" and row.band == "code":

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 Cell = str | tuple[str, Style]
 Line = Sequence[Cell]
 
-_MAX_COLUMN_WIDTH = 52  # A longer cell pushes its own line along, not the whole column.
+_MAX_COLUMN_WIDTH = 52  # A longer cell shifts the rest of its line, and does not widen the column.
 _MIN_WRAP_WIDTH = 24
 
 
@@ -78,10 +78,9 @@ def _model_line(listed: ListedModel, badges: Sequence[str]) -> Line:
     style = ACCENT if listed.is_default else MUTED if model.deprecated or model.hidden else PLAIN
     state = " (hidden)" if model.hidden else " (deprecated)" if model.deprecated else ""
     state += f" (like {model.guessed_from}?)" if model.guessed_from else ""
-    held = listed.capabilities
-    shown = (
-        badge if ability in held else " " * len(badge) for ability, badge in zip(BADGES, badges, strict=True)
-    )
+    capabilities = listed.capabilities
+    pairs = zip(BADGES, badges, strict=True)
+    shown = (badge if ability in capabilities else " " * len(badge) for ability, badge in pairs)
     cells = (
         f"{'*' if listed.is_default else ' '} {model.id}{state}",
         context_window_text(model),
@@ -146,19 +145,12 @@ def show_inventory(items: Sequence[Item], root: Path) -> None:
         _print_columns(lines)
 
 
-def show_plan(plan: ImportPlan, stderr: bool) -> None:
+def show_import_plan(plan: ImportPlan, stderr: bool) -> None:
     lines = [_heading("PROVIDER", "API", "KEY", "MODELS", "URL")]
     for planned in plan.providers:
         provider = planned.draft.provider
-        lines.append(
-            [
-                provider.id,
-                provider.api,
-                planned_key(planned),
-                str(len(provider.table.models)),
-                provider.unchecked_url,
-            ]
-        )
+        models = str(len(provider.table.models))
+        lines.append([provider.id, provider.api, planned_key(planned), models, provider.unchecked_url])
         lines += [[(f"  sends {name}: {value}", MUTED)] for name, value in provider.table.headers.items()]
     _print_columns(lines, stderr)
 
@@ -179,7 +171,7 @@ def _print_columns(lines: Sequence[Line], stderr: bool = False) -> None:
     """A line's last cell takes no part in the alignment, so a line of one cell is a heading.
 
     Rich's tables measure too slowly for thousands of models, and cut ids short in a pipe.
-    On a terminal that cell wraps at its blanks, within its own column.
+    On a terminal the last cell wraps at spaces, within its own column.
     """
     output, segments = console(stderr), []
     for *cells, last in _aligned(lines):

@@ -1,6 +1,6 @@
 """The Typer app, and what its commands share.
 
-`--help` and completion load every command's module, so each command imports what it works with itself.
+`--help` and completion load every command's module, so commands defer their heavy imports.
 """
 
 import re
@@ -37,7 +37,7 @@ _OWN_OPTIONS = ("--help", "-h", "--version", "-V")
 
 
 class Commands(TyperGroup):
-    """Imports a command only when it is needed, and gives anything that is no command to `chat`."""
+    """Imports a command only when it is needed. Arguments that name no command go to `chat`."""
 
     def list_commands(self, ctx: Any) -> list[str]:
         return list(COMMANDS)
@@ -75,16 +75,15 @@ app = typer.Typer(
 
 
 def _adapt(command: Any) -> None:
-    """Gives it and its subcommands `--debug`, and plain help: Rich's boxes cut the names of options short."""
+    """Give a command and its subcommands `--debug` and plain help. Rich's boxes cut option names short."""
     command.rich_markup_mode, command.short_help = None, command.help
     if not isinstance(command, TyperGroup):
         command.format_options = partial(_format_options, command)
-    help = "Log requests, timings and tracebacks to stderr."
     option = TyperOption(
         param_decls=["--debug"],
         is_flag=True,
         default=False,
-        help=help,
+        help="Log requests, timings and tracebacks to stderr.",
         expose_value=False,
         callback=_log_to_stderr,
     )
@@ -94,7 +93,7 @@ def _adapt(command: Any) -> None:
 
 
 def _format_options(command: Any, context: Any, formatter: Any) -> None:
-    """Typer's plain help would put them all under one heading."""
+    """List the options by panel. Typer's plain help would put them all under one heading."""
     sections = defaultdict(list)
     for each in command.get_params(context):
         if record := each.get_help_record(context):
@@ -176,7 +175,7 @@ def _usage_error(mistake: typer.TyperException) -> TohError:
 
 
 def with_flags(panels: Mapping[str, Mapping[str, Flag]]) -> Callable[[Command], Command]:
-    """Gives a command these options in place of its `**given`. One that is not given is None."""
+    """Declare these options in place of a command's `**given`. An omitted option arrives as None."""
 
     def parameter(name: str, flag: Flag, panel: str) -> Parameter:
         option = typer.Option(
@@ -193,7 +192,7 @@ def with_flags(panels: Mapping[str, Mapping[str, Flag]]) -> Callable[[Command], 
     def decorate(command: Command) -> Command:
         *own, _ = signature(command).parameters.values()
         added = (parameter(*each, panel) for panel, flags in panels.items() for each in flags.items())
-        vars(command)["__signature__"] = Signature([*own, *added])  # Typer reads the parameters from it.
+        vars(command)["__signature__"] = Signature([*own, *added])  # Typer reads the parameters here.
         return command
 
     return decorate
@@ -204,8 +203,8 @@ def choices(literal: object) -> str:
     return f"{', '.join(others)} or {last}"
 
 
-def hands_over(context: typer.Context) -> bool:
-    """Whether a subcommand follows a group that also works alone. It gets the options before its name."""
+def defer_to_subcommand(context: typer.Context) -> bool:
+    """Whether a subcommand follows the group. If so, the group's options become its defaults."""
     if context.invoked_subcommand:
         given = {name: value for name, value in context.params.items() if value}
         context.default_map = {context.invoked_subcommand: given}
@@ -231,7 +230,7 @@ def with_client(work: Callable[["HttpClient"], Awaitable[T]]) -> T:
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
-    import asyncio  # It takes a fifth of a quick command.
+    import asyncio  # Importing it takes a fifth of a quick command's time.
 
     return asyncio.run(work)
 

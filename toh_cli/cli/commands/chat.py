@@ -55,7 +55,7 @@ def resume(
     """Resume a session. Without an id, pick one from a list."""
     if id is None and not last:
         id = PICK_SESSION
-    elif last and prompt is None:  # It needs no id, so the one argument is the prompt.
+    elif last and prompt is None:  # With --last, a single argument is the prompt.
         prompt, id = id, None
     chat(prompt, resume=id, continue_=last, **given)
 
@@ -105,7 +105,7 @@ def acp(
         return
     options = options_from(given)
     if os.path.samestat(os.fstat(0), os.stat(os.devnull)):
-        return  # The input has ended already.
+        return  # No editor is connected, so there is nothing to serve.
     if not (_is_stream(0) and _is_stream(1)):
         hint = "Set it up as an agent in your editor, which then starts it."
         raise TohError("USAGE", "toh acp talks over pipes, not files.", hint)

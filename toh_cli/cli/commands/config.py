@@ -77,7 +77,7 @@ def trust(
         say("This project's files, and your own files of other agents, are not trusted.")
         return
     file = project.project_settings_file(root)
-    load_settings(file)  # A broken one cannot be trusted, which CI must hear of.
+    load_settings(file)  # Raises for a broken file, so that CI fails.
     if items := project.trust_request(root):
         for path, asks in trust.asks_by_file(items).items():
             say("\n  ".join([visible(f"{path} would:", keep=""), *asks]))
@@ -148,7 +148,8 @@ def add(
     if not url and len(words) == 1 and words[0].startswith(("http://", "https://")):
         url = words.pop()
     fields = {"command": words and words[0], "args": words[1:], "url": url, "transport": transport}
-    add_server(name, fields | {"env": _pairs("--env", env, "="), "headers": _pairs("--header", header, ":")})
+    tables = {"env": _parse_pairs("--env", env, "="), "headers": _parse_pairs("--header", header, ":")}
+    add_server(name, fields | tables)
     say(f"Added {name}. Try it with `toh mcp list --check`.")
 
 
@@ -173,9 +174,8 @@ def list_(
         for server in servers:
             target = server.url or shlex.join(filter(None, [server.command, *server.args]))
             print(f"{one_line(server.name, _MAX_CELL_LENGTH):{width}}  {one_line(target, _MAX_CELL_LENGTH)}")
-            print(
-                f"{'':{width}}  {one_line('; '.join(filter(None, _remarks(server))), 2 * _MAX_CELL_LENGTH)}"
-            )
+            remarks = "; ".join(filter(None, _remarks(server)))
+            print(f"{'':{width}}  {one_line(remarks, 2 * _MAX_CELL_LENGTH)}")
     if any(server.status and server.status.error for server in servers):
         raise typer.Exit(1)
 
@@ -214,14 +214,13 @@ def logout(name: ServerName) -> None:
 
 def _remarks(server: "ServerInfo") -> Iterator[str]:
     yield paths.short_path(Path(server.path))
-    yield {"loaded": "" if server.enabled else "disabled", "untrusted": "waiting for trust"}.get(
-        server.state, f"skipped: {server.reason}"
-    )
+    states = {"loaded": "" if server.enabled else "disabled", "untrusted": "waiting for trust"}
+    yield states.get(server.state, f"skipped: {server.reason}")
     yield f"ignores {', '.join(server.ignored)}" if server.ignored else ""
     yield server.status.summary if server.status and server.enabled else ""
 
 
-def _pairs(option: str, given: list[str] | None, separator: str) -> dict[str, str]:
+def _parse_pairs(option: str, given: list[str] | None, separator: str) -> dict[str, str]:
     parts = [text.partition(separator) for text in given or ()]
     if not all(name.strip() and found for name, found, _ in parts):
         raise TohError("USAGE", f"{option} takes NAME{separator}VALUE.", "See `toh mcp add --help`.")

@@ -1,4 +1,4 @@
-"""What providers hold: `toh models`, `toh refresh-catalog` and `toh files`."""
+"""The commands for models and uploads: `toh models`, `toh refresh-catalog` and `toh files`."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +9,7 @@ from toh_cli.cli.commands import (
     YesFlag,
     choices,
     current_settings,
-    hands_over,
+    defer_to_subcommand,
     say_notes,
     with_client,
     with_flags,
@@ -32,11 +32,11 @@ files_app = typer.Typer(
 Reference = Annotated[str, typer.Argument(metavar="PROVIDER/MODEL", help="Such as deepseek/deepseek-flash.")]
 Uploader = Annotated[str | None, typer.Option(metavar="NAME", help="The provider whose uploads to use.")]
 
-_FOLLOW = "catalog"
+_FOLLOW = "catalog"  # The value that removes an override.
 _MAX_NAMES_SHOWN = 8
 _PRICE_FIELDS = ("input", "output", "cache_read", "cache_write")
 _LEVELS = ", ".join(THINKING_LEVELS)
-# By the keys of a model's settings.
+# The options of `toh models set`, keyed by the setting that each changes.
 _FIELDS = {
     "context_window": Flag("--context-window", str, "N", f"In tokens, or `{_FOLLOW}` to follow it again."),
     "max_tokens": Flag("--max-tokens", str, "N", f"Max output tokens, or `{_FOLLOW}`."),
@@ -72,13 +72,13 @@ def models(
     as_json: JsonFlag = False,
 ) -> None:
     """List the models that you can use, choose the default, or change one's settings."""
-    if hands_over(context):
+    if defer_to_subcommand(context):
         return
     from toh_cli.manage.models import list_models
 
     found = list_models(current_settings(), provider=provider, search=search, everything=everything)
     if as_json:
-        print_json([_record(listed) for listed in found])
+        print_json([_as_json(listed) for listed in found])
     elif found:
         from toh_cli.cli.views import show_models
 
@@ -124,12 +124,12 @@ def set_(
     listed, notes = set_model_override(reference, fields, reset=reset)
     say_notes(*notes)
     if as_json:
-        print_json(_record(listed))
+        print_json(_as_json(listed))
     else:
         show_models([listed])
 
 
-def _record(listed: "ListedModel") -> Json:
+def _as_json(listed: "ListedModel") -> Json:
     """A model as `--json` prints it. Scripts rely on these names."""
     model, price = listed.model, listed.model.price
     return {
@@ -174,10 +174,10 @@ def refresh_catalog(
                 status.update(format_bytes(size))
 
             changes = with_client(lambda client: refresh.refresh_catalog(client, origin, progress, only=only))
-    (print_json if as_json else _show)(changes)
+    (print_json if as_json else _show_changes)(changes)
 
 
-def _show(changes: "ModelChanges") -> None:
+def _show_changes(changes: "ModelChanges") -> None:
     from toh_cli.render.setup import changes_text
 
     print(changes_text(changes))

@@ -10,7 +10,7 @@ from toh_cli.cli.commands import (
     YesFlag,
     choices,
     current_settings,
-    hands_over,
+    defer_to_subcommand,
     run,
     say_notes,
     with_client,
@@ -31,7 +31,7 @@ KeyStdinFlag = Annotated[bool, typer.Option("--key-stdin", help="Read the key fr
 
 # Typer's own complaint about an extra argument would print it, and it is most likely a key.
 _ALLOW_EXTRA_ARGS = {"allow_extra_args": True}
-# By the keys of a provider's settings.
+# The options of `toh providers add` and `edit`, keyed by the setting that each changes.
 _FIELDS = {
     "vendor": Flag("--vendor", str, "KEY", "The preset that it is an account of."),
     "base_url": Flag("--base-url", str, "URL", "Such as https://llm.example.com/v1."),
@@ -86,7 +86,7 @@ def list_(
     as_json: JsonFlag = False,
 ) -> None:
     """List your providers, and the presets that have a key."""
-    if hands_over(context):
+    if defer_to_subcommand(context):
         return
     from toh_cli.manage.models import list_providers
 
@@ -212,14 +212,14 @@ def import_(
 ) -> None:
     """Copy providers and their keys from another program, or from an export."""
     from toh_cli.cli.guided_setup import can_ask, with_prompter
-    from toh_cli.cli.views import show_plan
+    from toh_cli.cli.views import show_import_plan
     from toh_cli.manage.importing import apply_import, plan_import
     from toh_cli.manage.models import describe_provider
     from toh_cli.manage.setup import ask_missing_keys
 
     plan = run(plan_import(source))
     if plan.providers:
-        show_plan(plan, stderr=as_json)
+        show_import_plan(plan, stderr=as_json)
     say_notes(*plan.notes)
     count = plural(len(plan.providers), "provider")
     if plan.providers:
@@ -242,7 +242,7 @@ def export(as_json: Annotated[bool, typer.Option("--json", help="It is always JS
 
 
 def _settings_fields(given: Json) -> Json:
-    """None removes a key."""
+    """The settings that the options give. An empty option becomes None, which removes the setting."""
     from toh_cli.manage.providers import parse_header
 
     fields: Json = {key: value.strip() or None for key, value in given.items() if isinstance(value, str)}

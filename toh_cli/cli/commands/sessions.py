@@ -111,7 +111,7 @@ def delete(id: SessionId, yes: YesFlag = False) -> None:
 
 
 def _read(info: SessionInfo) -> Session:
-    mask_known_keys()  # One may have become toh's own after it was stored here.
+    mask_known_keys()  # The log can hold a key that toh learned only later.
     session = read_session(info)
     if damage := session.take_damage_report():
         say(f"toh: {damage}")

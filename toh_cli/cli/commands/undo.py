@@ -34,7 +34,7 @@ ExceptOption = Annotated[
 ]
 
 _MAX_LINES = 40
-_MAX_CHOICES = 2000  # For each call, when the user is to choose among them.
+_MAX_CHOICES = 2000  # Files listed per tool call, when the user can pick among them.
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 app = typer.Typer(add_completion=False)
@@ -52,7 +52,8 @@ def undo(
     as_json: JsonFlag = False,
 ) -> None:
     """Take back the last turn's changes to files in this folder. Your own work is kept."""
-    _confirm_and_apply(plan_undo(working_folder(), force=force), yes, _choice(keep, force), leave, as_json)
+    plan = plan_undo(working_folder(), force=force)
+    _confirm_and_apply(plan, yes, _conflict_policy(keep, force), leave, as_json)
 
 
 @redo_app.command()
@@ -64,7 +65,7 @@ def redo(
     as_json: JsonFlag = False,
 ) -> None:
     """Bring back what the last `toh undo` took away."""
-    _confirm_and_apply(plan_redo(working_folder()), yes, _choice(keep, force), leave, as_json)
+    _confirm_and_apply(plan_redo(working_folder()), yes, _conflict_policy(keep, force), leave, as_json)
 
 
 @diff_app.command()
@@ -114,12 +115,11 @@ def restore(
     as_json: JsonFlag = False,
 ) -> None:
     """Restore files as they were just before a checkpoint. What they hold now is saved first."""
-    _confirm_and_apply(
-        plan_restore(working_folder(), id, paths or ()), yes, _choice(keep, force), None, as_json
-    )
+    plan = plan_restore(working_folder(), id, paths or ())
+    _confirm_and_apply(plan, yes, _conflict_policy(keep, force), None, as_json)
 
 
-def _choice(keep: bool, force: bool) -> OnConflict:
+def _conflict_policy(keep: bool, force: bool) -> OnConflict:
     if keep and force:
         raise TohError("USAGE", "--keep and --force contradict each other.", "Give one of them.")
     return "overwrite" if force else "keep" if keep else "refuse"
@@ -131,7 +131,7 @@ def _confirm_and_apply(
     mask_known_keys()
     is_forced, skip = on_conflict == "overwrite", _paths_under(plan, leave or [])
     will_ask = not yes and sys.stdin.isatty()
-    choices = _show(plan, skip, is_forced, _MAX_CHOICES if will_ask else _MAX_LINES)
+    choices = _show_plan(plan, skip, is_forced, _MAX_CHOICES if will_ask else _MAX_LINES)
     plan.require_no_conflict(on_conflict, skip)
     question = f"{plan.action.capitalize()} it{' by force' if is_forced else ''}?"
     if will_ask and len(choices) > 1:
@@ -140,12 +140,13 @@ def _confirm_and_apply(
         confirm(question, yes)
     outcome = apply(plan, on_conflict, skip)
 
-    def left(files: Sequence[Conflict]) -> list[str]:
+    def untouched_paths(files: Sequence[Conflict]) -> list[str]:
         return [each.path for each in files if each.path in skip or not (is_forced and each.forceable)]
 
     for failure in outcome.failures:
         say(f"  conflict  {failure.path}: {failure.why}")
-    in_conflict, kept = [*left(plan.conflicts), *(each.path for each in outcome.failures)], left(plan.kept)
+    in_conflict = untouched_paths(plan.conflicts) + [each.path for each in outcome.failures]
+    kept = untouched_paths(plan.kept)
     has_failed = bool(outcome.failures) and on_conflict != "keep"
     if as_json:
         lists = {"conflicts": in_conflict, "kept": kept, "uncovered": [each.path for each in plan.uncovered]}
@@ -172,8 +173,8 @@ def _paths_under(plan: UndoPlan, given: list[str]) -> set[str]:
     return found
 
 
-def _show(plan: UndoPlan, skip: set[str], is_forced: bool, limit: int) -> list[str]:
-    """Returns the paths that it would change, in the order of their numbers."""
+def _show_plan(plan: UndoPlan, skip: set[str], is_forced: bool, limit: int) -> list[str]:
+    """Print the plan, numbering the paths that it would change. Returns those paths in order."""
     prompt = plan.header.prompt
     subject = prompt if plan.action == "restore" else f'the turn "{prompt}"' if prompt else "a turn"
     say(f"{plan.action.capitalize()} {subject}:")
@@ -182,7 +183,8 @@ def _show(plan: UndoPlan, skip: set[str], is_forced: bool, limit: int) -> list[s
     def row(action: str, path: str, why: str = "", *, is_changed: bool = False) -> str:
         if path in skip:
             action, is_changed = "leave", False
-        choices.extend([path] if is_changed else [])
+        if is_changed:
+            choices.append(path)
         what = visible(f"{path}: {why}" if why else path, keep="")
         return f"  {len(choices) if is_changed else '':>3} {action:9} {what}"
 
@@ -193,8 +195,11 @@ def _show(plan: UndoPlan, skip: set[str], is_forced: bool, limit: int) -> list[s
     if plan.kept or plan.conflicts or plan.uncovered:
         say("  In conflict, in doubt or not covered")
     for word, files in (("conflict", plan.conflicts), ("keep", plan.kept), ("leave", plan.uncovered)):
-        pairs = ((each, is_forced and each.forceable) for each in files)
-        _say_truncated([row("force" if on else word, e.path, e.why, is_changed=on) for e, on in pairs], limit)
+        rows = []
+        for each in files:
+            forced = is_forced and each.forceable
+            rows.append(row("force" if forced else word, each.path, each.why, is_changed=forced))
+        _say_truncated(rows, limit)
     for conflict in plan.conflicts:
         if conflict.diff and conflict.path not in skip:
             say(f"\nOverwriting {conflict.path} would do this:")
@@ -210,7 +215,7 @@ def _ask_what_to_leave(question: str, choices: list[str]) -> set[str]:
             return set()
         if answer in ("n", "no", ""):
             raise typer.Abort
-        if re.fullmatch(r"(\d{1,7}(-\d{1,7})?([ ,]+|$))+", answer):
+        if re.fullmatch(r"(\d{1,7}(-\d{1,7})?([ ,]+|$))+", answer):  # Such as "1, 3-5".
             ranges = [(int(first), int(last or first)) for first, last in re.findall(r"(\d+)-?(\d*)", answer)]
             if all(1 <= first <= last <= len(choices) for first, last in ranges):
                 return {path for first, last in ranges for path in choices[first - 1 : last]}
