@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 async def to_its_end(work: Awaitable[T], on_cancel: Callable[[], object] = lambda: None) -> T:
-    """A cancellation waits for it."""
+    """Await `work`. If cancelled, call `on_cancel`, let `work` finish, and only then re-raise."""
     task = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(task)
@@ -20,7 +20,7 @@ async def to_its_end(work: Awaitable[T], on_cancel: Callable[[], object] = lambd
 
 
 async def in_thread(work: Callable[[threading.Event], T]) -> T:
-    """`work` is given an event that is set once nobody waits for it."""
+    """Run `work` in a thread. Its argument is an event that is set when the caller stops waiting."""
     stop = threading.Event()
     try:
         return await asyncio.to_thread(work, stop)

@@ -18,7 +18,7 @@ class CommandInfo(Struct, frozen=True):
     description: str
     argument_hint: str = ""
     aliases: tuple[str, ...] = ()
-    kind: str = "command"  # Or "skill". It also answers to `KIND:NAME`.
+    kind: str = "command"  # "command" or "skill". Either can also be typed as `KIND:NAME`.
 
 
 PLAN = CommandInfo("plan", "Investigate and propose a plan before anything changes", "[task]")
@@ -29,7 +29,7 @@ REVIEW = CommandInfo("review", "Review the uncommitted work", "[--base REF | --c
 def built_in_command(
     prompt: str, among: Sequence[CommandInfo] = (PLAN, BTW)
 ) -> tuple[CommandInfo | None, str]:
-    """The one that the prompt starts with, and what follows."""
+    """The command that `prompt` starts with, and its arguments. Otherwise None and the whole prompt."""
     name, rest = split_command([Text(prompt)])
     return next(((command, rest) for command in among if command.name == name), (None, prompt))
 

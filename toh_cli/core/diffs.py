@@ -16,7 +16,7 @@ MAX_DIFF_LENGTH = 1_000_000  # Characters. The counts of lines stay exact past i
 
 
 class _Gap(NamedTuple):
-    """Old lines `old:old_end` stand where new lines `new:new_end` do."""
+    """A difference: the old lines `old:old_end` are replaced by the new lines `new:new_end`."""
 
     old: int
     old_end: int
@@ -44,7 +44,7 @@ def is_binary(content: bytes) -> bool:
 
 
 def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
-    """`base` with both sides' edits. None if those meet or overlap, or if it is not text."""
+    """A three-way merge. None if the two sides' edits touch or overlap, or if any version is binary."""
     if any(map(is_binary, (base, ours, theirs))):
         return None
     old, *sides = (re.findall(r"[^\n]*\n|[^\n]+", each.decode("latin-1")) for each in (base, ours, theirs))
@@ -63,7 +63,7 @@ def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
 
 
 def _shared_ends(before: str, after: str) -> tuple[int, int]:
-    """How many characters at each end are whole lines that no hunk shows. Lines cost far more than text."""
+    """The lengths of the unchanged start and end that no hunk shows, and so need no splitting into lines."""
     shortest, start, end = min(len(before), len(after)), 0, 0
     while start + _BLOCK <= shortest and after.startswith(before[start : start + _BLOCK], start):
         start += _BLOCK
@@ -110,7 +110,7 @@ def _unique_pairs(old: list[str], new: list[str], gap: _Gap) -> list[tuple[int, 
     in_old, in_new = Counter(old[gap.old : gap.old_end]), Counter(new[gap.new : gap.new_end])
     places = {new[y]: y for y in range(gap.new, gap.new_end) if in_new[new[y]] == 1 == in_old.get(new[y])}
     pairs = [(x, places[old[x]]) for x in range(gap.old, gap.old_end) if old[x] in places]
-    # The longest run of pairs that rises on both sides.
+    # The longest increasing subsequence, so that the anchors are in the same order on both sides.
     ends: list[int] = []
     lengths = []
     for _, y in pairs:
@@ -125,7 +125,7 @@ def _unique_pairs(old: list[str], new: list[str], gap: _Gap) -> list[tuple[int, 
 
 
 def _aligned_pairs(old: list[str], new: list[str], gap: _Gap) -> list[tuple[int, int]]:
-    """Where every line repeats, as in a table, the equal lines at equal distance from the start."""
+    """The equal lines at equal offsets. These are the anchors where no line is unique, as in a table."""
     pairs = zip(range(gap.old, gap.old_end), range(gap.new, gap.new_end), strict=False)
     return [(x, y) for x, y in pairs if old[x] == new[y]]
 

@@ -82,7 +82,7 @@ class Command(Struct, frozen=True):
 class Hint(Struct, frozen=True):
     """What to do about an error. As a string, it is worded for the shell."""
 
-    advice: str = ""  # Holds in every front end.
+    advice: str = ""  # Worded the same in every front end.
     suggestion: str = ""  # A sentence with `{}` for `command`. A screen that offers the action omits it.
     command: Command = Command("")
 
@@ -213,7 +213,7 @@ class TohError(Exception):
         self.reason: Reason = reason
         self._message, self._quote = well_formed(message), quote
         self.hint = hint or default_hint
-        self.detail = detail or self.message  # All that the provider said, for matching.
+        self.detail = detail or self.message  # The provider's full text, to match known errors against.
         self.is_retried = self.kind.retried and not is_final
         self.status = status
         self.request_id = request_id

@@ -22,7 +22,7 @@ Severity = Literal["low", "medium", "high"]
 
 
 class Decision(Struct, frozen=True):
-    """A hook's word on whether to ask about a call. It never lifts a deny rule."""
+    """A hook's decision on whether to ask about a call. It never overrides a deny rule."""
 
     effect: Literal["allow", "ask"]
     why: str = ""
@@ -50,8 +50,8 @@ class ApprovalRequest(Struct, frozen=True):
 class ApprovalResponse(Struct, frozen=True):
     allow: bool
     rule: str = ""  # With `allow`: add this rule.
-    feedback: str = ""  # Without: what the model should do instead.
-    cancel: bool = False  # Without: stop the whole turn.
+    feedback: str = ""  # Without `allow`: what the model should do instead.
+    cancel: bool = False  # Without `allow`: stop the whole turn.
     save: bool = True  # Whether `rule` is saved for the project, or lasts for this session only.
     mode: Mode | None = None  # With `allow`: switch to this mode.
     allows_more: bool = False  # With `allow`: also the request's `more_changes`, without further questions.
@@ -158,7 +158,7 @@ class Retrying(BaseEvent, frozen=True):
 
     @property
     def message(self) -> str:
-        """There is no delay before a fallback model, or after a correction."""
+        """The error, and when the retry comes. A fallback model or a corrected request has no delay."""
         when = f"Retry {self.attempt} in {self.delay:.1f} s." if self.delay else "Trying again."
         return f"{sentence(self.error.message)} {when}"
 
@@ -290,7 +290,7 @@ class AttemptUpdated(BaseEvent, frozen=True):
     json_fields = ("attempt",)
 
     attempt: AttemptResult
-    call: ToolCall | None = None  # The one that it has just begun.
+    call: ToolCall | None = None  # The call that the attempt has just begun.
 
 
 class CompactionStarted(BaseEvent, frozen=True):

@@ -33,7 +33,7 @@ _EVENT = struct.Struct("iIII")
 CACHE_FOLDERS = frozenset(("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"))
 CACHE_MARKER = "CACHEDIR.TAG"
 VERSION_CONTROL_FOLDERS = frozenset((".git", ".hg", ".svn", ".jj"))
-# These are listed, but not entered. Nor is a folder that holds one of the markers.
+# These folders, and any that holds one of `_SKIP_MARKERS`, are listed but not entered.
 SKIPPED_NAMES = CACHE_FOLDERS | VERSION_CONTROL_FOLDERS | {"node_modules", "site-packages", ".tox", ".nox"}
 _SKIP_MARKERS = (CACHE_MARKER, "pyvenv.cfg")
 
@@ -48,7 +48,7 @@ _MAX_PACKAGE_FOLDERS = 500
 
 
 class Inotify:
-    """The watcher libraries report from a thread, some time later. Here a read has every event so far."""
+    """inotify, read synchronously: a read has every event so far, while watcher libraries report later."""
 
     def __init__(self) -> None:
         import ctypes
@@ -64,7 +64,7 @@ class Inotify:
             self.max_watches = int(Path("/proc/sys/fs/inotify/max_user_watches").read_text()) // 2
 
     def watch(self, folder: str, kinds: int) -> int:
-        """Negative if it cannot be watched."""
+        """The watch descriptor, which is negative if `folder` cannot be watched."""
         mask = kinds | _ONLY_FOLDERS | _DONT_FOLLOW | _SKIP_UNLINKED
         return int(self._libc.inotify_add_watch(self._descriptor, os.fsencode(folder), mask))
 
@@ -75,7 +75,7 @@ class Inotify:
         return bool(self._poll.poll(0))
 
     def events(self) -> Iterator[tuple[int, int, int, str]]:
-        """The watch, the kind, the number that pairs the halves of a move, and the name."""
+        """For each event: the watch, the kind, the cookie that pairs the halves of a move, and the name."""
         with suppress(BlockingIOError):
             data, offset = os.read(self._descriptor, 1 << 16), 0
             if self.has_events():  # One read, so that a busy writer cannot keep this going.
@@ -90,7 +90,7 @@ class Inotify:
 
 
 def is_bulky(folder: os.PathLike[str]) -> bool:
-    """Whether it holds dependencies, a cache or version control's files, which a tree does not enter."""
+    """Whether `folder` holds dependencies, a cache or version control's files. `FileTree` skips those."""
     markers = (os.path.join(folder, name) for name in _SKIP_MARKERS)
     return os.path.basename(folder) in SKIPPED_NAMES or any(map(os.path.exists, markers))
 
@@ -104,11 +104,11 @@ class TreeChanges(NamedTuple):
     paths: set[str]  # These may have changed. No other path has.
     # Where something was moved in from elsewhere, and was replaced or removed before anyone could see it.
     lost_arrivals: set[str]
-    mark: int  # For the next question.
+    mark: int  # To pass to the next call of `changes_since`.
 
 
 class FileTree:
-    """Walks a folder once, and then follows it. Folders that cannot be watched are scanned instead.
+    """Walks a folder once, then tracks its changes. Folders that cannot be watched are rescanned instead.
 
     Paths are relative, and links are not followed. Any thread may call any method. All but
     `is_unchanged_since` and `is_skipped` can block.
@@ -159,7 +159,7 @@ class FileTree:
             return TreeChanges(_after(mark, self._changed), _after(mark, self._lost_arrivals), self._mark)
 
     def is_unchanged_since(self, mark: int) -> bool:
-        """True only if that is known at once."""
+        """A check that never blocks. False also if the answer would take a scan or a wait for the lock."""
         if not self._lock.acquire(blocking=False):
             return False
         try:
@@ -185,7 +185,7 @@ class FileTree:
             return
         if not self._is_walked:
             self._prepare()
-        touched = self._read_events()  # Each path, and whether its name may now stand for something else.
+        touched = self._read_events()
         identity = paths.identity_of(self.root)
         if touched is None or identity != self._identity or not self._is_walked:
             self._identity = identity
@@ -212,16 +212,16 @@ class FileTree:
                 self._inotify = Inotify()
 
     def _read_events(self) -> dict[str, bool] | None:
-        """None if some were lost."""
+        """Each touched path, and whether it was created, moved or deleted. None if events were lost."""
         touched: dict[str, bool] = {}
         arrivals: set[str] = set()
         moves: dict[int, str] = {}  # For each move that has begun, the arrival that it takes away, if any.
-        lost, is_whole = set(), True
+        lost, has_all_events = set(), True
         for watch, kind, move, name in self._inotify.events() if self._inotify else ():
             folder = self._folder_of.get(watch)
             # A root that was removed and made again can have the same inode, but has lost its watch.
             if kind & (OVERFLOW | UNMOUNT) or (kind & DELETE_SELF and folder == ""):
-                is_whole = False
+                has_all_events = False
             if not name or folder is None:
                 continue
             path = _join(folder, name)
@@ -236,18 +236,18 @@ class FileTree:
                     arrivals.add(path)
         for path in lost.union(filter(None, moves.values())):
             self._note(path, self._lost_arrivals)
-        return touched if is_whole else None
+        return touched if has_all_events else None
 
     def _scan(self, folder: str) -> dict[str, bool]:
         before, now = self._scanned[folder], self._stamps(folder)
-        if now is None:  # If it is gone, its parent says so.
+        if now is None:  # If the folder is gone, its parent reports that.
             return {}
         self._scanned[folder] = now
         changed = [name for name, stamp in now.items() if stamp is None or stamp != before.get(name)]
         return {_join(folder, name): True for name in (*changed, *before.keys() - now.keys())}
 
     def _stamps(self, folder: str) -> dict[str, int | None] | None:
-        """A folder's stays the same while only its content changes. A recent file has none."""
+        """A stamp for each entry. A subfolder's ignores its content, and a just-changed file's is None."""
         stamps: dict[str, int | None] = {}
         try:
             with os.scandir(self._prefix + folder) as entries:
@@ -264,7 +264,7 @@ class FileTree:
         return stamps
 
     def _update(self, path: str) -> bool:
-        """Take in what is at `path` now. True if that is a folder to enter."""
+        """Record what is at `path` now. True if that is a folder to enter."""
         folder, _, name = path.rpartition("/")
         if (names := self._names.get(folder)) is None:
             return False
@@ -282,14 +282,14 @@ class FileTree:
         return is_folder and path not in self._names and path not in self._skipped
 
     def _enter(self, folders: Iterable[str]) -> None:
-        """Breadth first, so that it is the deepest folders that a limit leaves out."""
+        """List and watch `folders` breadth first, so that the limit leaves out only the deepest folders."""
         queue = deque(folders)
         while queue and not self._is_closed:
             folder = queue.popleft()
             location = self._prefix + folder
             self.is_complete = self.is_complete and self._count < self._max_paths
-            is_named = folder.rpartition("/")[2] in SKIPPED_NAMES or location in self._own_folders
-            if is_named or self._count >= self._max_paths:
+            is_excluded = folder.rpartition("/")[2] in SKIPPED_NAMES or location in self._own_folders
+            if is_excluded or self._count >= self._max_paths:
                 self._skipped.add(folder)
                 continue
             if not self._watch(folder):  # Before the listing, so that nothing falls between the two.
@@ -363,24 +363,24 @@ def _remote_mounts() -> tuple[str, ...]:
 class Packages:
     """Notices a change in a folder of installed packages, which is too large to list or to copy.
 
-    It watches the folders inside as far as it can. Elsewhere it sees only which packages there are.
+    Subfolders are watched up to a limit. Beyond it, only an added or removed package is noticed.
     """
 
     def __init__(self) -> None:
         self._inotify: Inotify | None = None
-        self._places: dict[int, tuple[str, str]] = {}  # For each watch: the folder of packages, and its own.
+        self._places: dict[int, tuple[str, str]] = {}  # By watch: the top folder, and the watched folder.
         self._unwatched: deque[tuple[str, str]] = deque()
         self._changes: Counter[str] = Counter()
 
     def follow(self, folder: str) -> None:
-        """`watch_one` does the work, of which there is none if the folder is still being watched."""
+        """Queue `folder` for `watch_one`, which skips it if it is already watched."""
         if sys.platform == "linux":
             with suppress(OSError, ImportError):
                 self._inotify = self._inotify or Inotify()
                 self._unwatched.append((folder, folder))
 
     def watch_one(self) -> bool:
-        """False if none is left. Breadth first, so that the limit leaves out the deepest folders."""
+        """Watch the next queued folder, and queue its subfolders. False if the queue is empty."""
         if not (self._unwatched and self._inotify):
             return False
         top, folder = place = self._unwatched.popleft()
@@ -397,8 +397,8 @@ class Packages:
         return bool(self._inotify and self._inotify.has_events())
 
     def catch_up(self, covered: Container[str]) -> None:
-        """A change to one of the `covered` paths does not count, nor does a temp file that came and went."""
-        touched: dict[str, tuple[str, int]] = {}  # With the first kind of event.
+        """Count the pending changes, except to `covered` paths and to temp files that came and went."""
+        touched: dict[str, tuple[str, int]] = {}  # By path: the top folder, and the kind of the first event.
         for watch, kind, _, name in self._inotify.events() if self._inotify else ():
             if kind & IGNORED:
                 self._places.pop(watch, None)
@@ -412,7 +412,7 @@ class Packages:
                 self._changes[top] += 1
 
     def stamp(self, folder: str) -> int:
-        """Differs once something in it has changed."""
+        """A number that changes whenever something in `folder` does."""
         places = [folder]
         if os.path.exists(f"{folder}/pyvenv.cfg"):
             places += glob.glob(f"{glob.escape(folder)}/lib/*/site-packages")
@@ -427,7 +427,7 @@ class Packages:
 
 
 def _is_cache(name: str) -> bool:
-    """Tools keep theirs among the packages, as `.vite` is. pnpm keeps the packages themselves in `.pnpm`."""
+    """Tools keep caches, such as `.vite`, among the packages. `.pnpm` holds the packages themselves."""
     return name.startswith((".", "__pycache__")) and name != ".pnpm"
 
 

@@ -11,7 +11,7 @@ from toh_cli.core import paths
 from toh_cli.core.errors import TohError
 from toh_cli.core.paths import trusted_path
 
-# Each could otherwise have git run a program that came with a clone, or that a model wrote.
+# Without these, git could run a program that came with a clone, or that a model wrote.
 _SAFE_SETTINGS = (
     "core.fsmonitor=",  # Before git 2.35, "false" would be run as a program.
     f"core.hooksPath={os.devnull}",
@@ -23,7 +23,7 @@ _LARGE_INDEX_BYTES = 400_000  # About 4,000 files, which git checks in 10 ms.
 
 def reading_environment(root: Path, inherited: Mapping[str, str]) -> dict[str, str]:
     """For a program that nobody approved. Git runs nothing from `root`, and neither locks nor fetches."""
-    # As `git -c` does it for its children. GIT_CONFIG_COUNT is outranked by this, and needs git 2.31.
+    # The variable by which `git -c` reaches its children. It outranks GIT_CONFIG_COUNT, which needs git 2.31.
     settings = [inherited.get("GIT_CONFIG_PARAMETERS", ""), *(f"'{each}'" for each in _SAFE_SETTINGS)]
     return {
         **inherited,
@@ -35,13 +35,13 @@ def reading_environment(root: Path, inherited: Mapping[str, str]) -> dict[str, s
 
 
 def git_environment(root: Path, inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """For toh's own git. Those of git's variables that are not settings could lead to another repository."""
+    """For toh's own git calls. Variables such as GIT_DIR are dropped: they could name another repository."""
     names = (name for name in inherited if not name.startswith("GIT_") or name.startswith("GIT_CONFIG_"))
     return reading_environment(root, {name: inherited[name] for name in names})
 
 
 def git_folders(root: Path) -> list[Path]:
-    """Where the repository around `root` keeps its own state, and that which its worktrees share."""
+    """The git folder of the checkout around `root`, and the common folder that all its worktrees share."""
     marker = (paths.repository_root(root) or root) / ".git"
     own = paths.follow_git_pointer(marker) or paths.real_path(marker)
     return [own, paths.follow_git_pointer(own / "commondir") or own]
@@ -103,7 +103,7 @@ def query_git(folder: Path, root: Path, *arguments: str, lines: Iterable[bytes] 
 
 
 def tracked_files(folder: Path, root: Path, places: Iterable[Path]) -> list[str]:
-    """The absolute paths that git tracks in `places`, or without any in `folder`."""
+    """The absolute paths that git tracks in `places`, or in all of `folder` if `places` is empty."""
     names = query_git(folder, root, "--literal-pathspecs", "ls-files", "-z", "--", *map(str, places))
     return [os.path.join(folder, name) for name in split_paths(names)]
 

@@ -11,8 +11,9 @@ from toh_cli.core import paths
 from toh_cli.core.git import git_folders
 from toh_cli.core.storage import read_small_text
 
+# A glob's tokens: an escape, `**` as a whole segment, a run of stars, a bracketed set, or one character.
 _GLOB_PARTS = r"\\.|(?<![^/])\*\*/|(?<=/)\*\*$|\*+|\[[!^]?+(?>\[:\w+:\]|\\.|.)+?\]|."
-_SET_MEMBER = r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?"
+_SET_MEMBER = r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?"  # A named class, a character or a range.
 _NAMED_SETS = {
     "digit": "0-9",
     "xdigit": "0-9A-Fa-f",
@@ -30,9 +31,9 @@ _GLOB_MEANINGS |= dict.fromkeys("[\\", "\0")  # A rule with an unfinished set or
 
 
 class RuleFile(NamedTuple):
-    folder: str  # That the rules are relative to, with a slash at its end.
+    folder: str  # The folder that the rules are relative to, with a trailing slash.
     lines: list[str]  # The last rule first.
-    # Each has a group for every line. Most rules concern a name alone, which is far quicker to match.
+    # Both patterns have a group for each line. Most rules match a bare name, which is far quicker.
     by_name: re.Pattern[str]
     by_path: re.Pattern[str]
 
@@ -49,31 +50,31 @@ class IgnoreRules:
             for folder in reversed(paths.up_to_repository_root(root)[1:]):
                 outer += read_rules(folder / ".gitignore", folder)
             # Rules that ignore the workspace itself say nothing about what matters in it.
-            if any(verdict(f"{each}/", outer) for each in paths.up_to_repository_root(root)[:-1]):
+            if any(ignored_by(f"{each}/", outer) for each in paths.up_to_repository_root(root)[:-1]):
                 outer = []
         self._folders = {str(root).rstrip("/"): ([*outer, *read_rules(root / ".gitignore", root)], "")}
 
     def ignored_part(self, path: str, *, is_folder: bool = False) -> str:
         """The outermost ignored folder around `path`, else `path` if that is ignored, else nothing."""
         rules, ignored = self._state_of(path if is_folder else path.rpartition("/")[0])
-        return ignored or (path if not is_folder and verdict(path, rules) else "")
+        return ignored or (path if not is_folder and ignored_by(path, rules) else "")
 
     def _state_of(self, folder: str) -> tuple[list[RuleFile], str]:
         if folder not in self._folders:
             rules, ignored = self._state_of(folder.rpartition("/")[0]) if folder else ([], "")
-            ignored = ignored or (folder if verdict(f"{folder}/", rules) else "")
+            ignored = ignored or (folder if ignored_by(f"{folder}/", rules) else "")
             if not ignored and (file := f"{folder}/.gitignore") in self._existing:
                 rules = [*rules, *read_rules(file, folder)]
             self._folders[folder] = (rules, ignored)
         return self._folders[folder]
 
 
-def verdict(path: str, rule_files: list[RuleFile], *, default: bool = False) -> bool:
-    """Whether the last rule that matches ignores it. A folder's path ends in a slash."""
-    name = path.rfind("/", 0, -1) + 1
+def ignored_by(path: str, rule_files: list[RuleFile], *, default: bool = False) -> bool:
+    """Whether the last rule that matches `path` ignores it. A folder's path ends in a slash."""
+    name_start = path.rfind("/", 0, -1) + 1
     for folder, lines, by_name, by_path in reversed(rule_files):
         if path.startswith(folder):
-            matches = (by_name.fullmatch(path, name), by_path.fullmatch(path, len(folder)))
+            matches = (by_name.fullmatch(path, name_start), by_path.fullmatch(path, len(folder)))
             if any(matches):
                 return not lines[min(each.lastindex or 0 for each in matches if each) - 1].startswith("!")
     return default
@@ -83,8 +84,8 @@ def repository_rules(top: Path) -> list[RuleFile]:
     """The user's global rules, and the repository's own that are not checked in."""
     settings = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
     configured = "\n".join(map(read_small_text, (f"{settings}/config", os.path.expanduser("~/.gitconfig"))))
-    *_, users = str(settings / "ignore"), *re.findall(_EXCLUDES_FILE, configured)
-    files = (os.path.expanduser(users), git_folders(top)[1] / "info/exclude")
+    *_, global_file = str(settings / "ignore"), *re.findall(_EXCLUDES_FILE, configured)
+    files = (os.path.expanduser(global_file), git_folders(top)[1] / "info/exclude")
     return [rules for file in files for rules in read_rules(file, top)]
 
 
@@ -115,8 +116,8 @@ def _translate(rule: str) -> str:
         if part in _GLOB_MEANINGS and (part != "**" or match.string[match.start() - 1 :] == "/**"):
             return _GLOB_MEANINGS[part]
         if part[0] == "[":
-            members = re.sub(_SET_MEMBER, _translate_member, part[2:-1] if part[1] in "!^" else part[1:-1])
-            return f"(?!/)[{'^' * (part[1] in '!^')}\0{members}]"
+            negation, members = ("^", part[2:-1]) if part[1] in "!^" else ("", part[1:-1])
+            return f"(?!/)[{negation}\0{re.sub(_SET_MEMBER, _translate_member, members)}]"
         return "[^/]*" if part[0] == "*" else re.escape(part[-1])
 
     glob = rule.rstrip("/")

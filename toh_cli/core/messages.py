@@ -18,8 +18,8 @@ from toh_cli.core.options import WireApi
 
 Json = dict[str, Any]
 USER_CALL_PREFIX = "own-"  # Starts the id of a call that the user made, with `!command`.
-CHECK_CALL = "check:"  # What a run of the check is shown as. No tool can have this name.
-NESTING_LIMIT = 100  # Levels of a model's JSON. Far deeper ones can be read but not written again.
+CHECK_CALL = "check:"  # The tool name under which a run of the check is shown. No real tool can have it.
+NESTING_LIMIT = 100  # Levels of a model's JSON. Far deeper values can be decoded, but not encoded again.
 _OBJECT_DECODER = msgspec.json.Decoder(Json)
 
 
@@ -40,7 +40,7 @@ class Note(Value, frozen=True, tag="note"):
 
     text: str
     label: str = ""  # What a transcript shows in its place; nothing when empty.
-    command: tuple[ToolCall, ToolResult] | None = None  # The user's own, which it reports.
+    command: tuple[ToolCall, ToolResult] | None = None  # The user's `!command`, if the note reports one.
 
     @property
     def is_warning(self) -> bool:
@@ -189,7 +189,7 @@ class AssistantMessage(Value, frozen=True, tag="assistant"):
 
 
 ToolStatus = Literal["ok", "error", "denied"]
-# What stands for output that is left out ends with advice, and can be anywhere in a result.
+# The marker that replaces cut or binary output can be anywhere in a result, and ends with advice.
 _ADVICE_IN_MARKER = r"( bytes (?:is cut|of binary output))\. [^\n]*\](?=\n|\Z)"
 
 
@@ -205,7 +205,7 @@ class ToolResult(Value, frozen=True, tag="tool"):
     images: tuple[Image, ...] = ()
     # The model sees nothing below this line.
     model_note: str = ""  # The end of `output` that is meant for the model alone.
-    state: str = ""  # A few words that tell the user as much: "timed out after 5 s".
+    state: str = ""  # The user's short version of `model_note`, such as "timed out after 5 s".
     seconds: float = 0.0
     exit_code: int | None = None
     change: FileChange | None = None
@@ -217,12 +217,12 @@ class ToolResult(Value, frozen=True, tag="tool"):
 
     @property
     def shown(self) -> str:
-        """The output as the user sees it. In the logs of 0.1, an exit code is the only note that is known."""
+        """The output without the model's note. Logs of 0.1 lack `model_note`, so the exit code stands in."""
         note = self.model_note or f"[Exit code {self.exit_code}]"
         return without_advice(self.output.removesuffix(note)).rstrip()
 
     def with_note(self, note: str) -> ToolResult:
-        """With a paragraph added for the model."""
+        """A copy with a paragraph added for the model alone."""
         earlier = self.model_note if self.output.endswith(self.model_note) else ""
         return replace(self, output=f"{self.output}\n\n{note}", model_note=f"{earlier}\n\n{note}")
 
@@ -232,7 +232,7 @@ class ToolResult(Value, frozen=True, tag="tool"):
 
     @property
     def diff(self) -> str:
-        """Of every file that was changed. Where there are several, each is under its name."""
+        """The diffs of all changed files. If there are several, each is headed by its path."""
         return "".join(f"{c.path}\n{c.diff}" if self.more_changes else c.diff for c in self.changes)
 
 

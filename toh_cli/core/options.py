@@ -25,7 +25,7 @@ THINKING_LEVELS: tuple[ThinkingLevel, ...] = get_args(ThinkingLevel)
 # "omit" sends no thinking field, which leaves the choice to the vendor.
 Thinking = Literal[ThinkingLevel, "omit"]
 
-MAX_COST = 1e9  # US dollars. Infinity is no budget.
+MAX_COST = 1e9  # US dollars. A finite bound, so that infinity is refused as a budget.
 MAX_ATTEMPTS = 16
 
 

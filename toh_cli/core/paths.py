@@ -17,16 +17,16 @@ _FOLDER_VARIABLES = (
     *("TOH_HOME", "HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME"),
     *("CLAUDE_CONFIG_DIR", "CODEX_HOME"),
 )
-WORKTREE_SOURCE = ".source"  # Beside toh's worktrees of a project. It names the checkout that they came from.
+WORKTREE_SOURCE = ".source"  # A file beside a project's worktrees, which names the checkout they came from.
 
 
 def folder_variables() -> tuple[str | None, ...]:
-    """What is known of toh's folders and other agents' holds for as long as these values do."""
+    """The variables that locate toh's and other agents' folders, as a cache key."""
     return tuple(map(os.environ.get, _FOLDER_VARIABLES))
 
 
 def _cached(find: Callable[[], Path]) -> Callable[[], Path]:
-    """Until a variable that names a folder changes. Settings are looked up for every request and call."""
+    """Cache a path until one of `folder_variables` changes. Every request and call looks these paths up."""
     for_variables = lru_cache(maxsize=1)(lambda *_: find())
     return wraps(find)(lambda: for_variables(*folder_variables()))
 
@@ -57,7 +57,7 @@ def claude_dir() -> Path:
 
 @_cached
 def claude_state_file() -> Path:
-    """It holds the MCP servers that the user has added to Claude Code."""
+    """The file that lists the MCP servers which the user has added to Claude Code."""
     return (claude_dir() if os.environ.get("CLAUDE_CONFIG_DIR") else Path.home()) / ".claude.json"
 
 
@@ -81,7 +81,7 @@ def require_home() -> None:
 
 
 def home_folders() -> list[Path]:
-    """`HOME`, and the account's own where that differs. A system account's, such as /usr/sbin, is none."""
+    """`HOME`, and the account's home if that differs. A system folder such as /usr/sbin does not count."""
     homes = [Path.home()]
     with suppress(KeyError):
         homes.append(Path(pwd.getpwuid(os.getuid()).pw_dir))
@@ -104,7 +104,7 @@ def is_within(path: Path, folder: Path) -> bool:
 
 
 def as_typed(name: str) -> str:
-    """With plain spaces, and in the composed normal form."""
+    """`name` as a keyboard gives it: with plain spaces, and in Unicode's composed form (NFC)."""
     if name.isascii():
         return name
     from unicodedata import category, normalize
@@ -167,7 +167,7 @@ def working_folder(given: str | Path | None = None) -> Path:
 
 
 def identity_of(folder: Path) -> tuple[int, int] | None:
-    """Stays the same for as long as the name stands for the same folder. None if there is none."""
+    """The device and inode, which change if the folder is replaced. None if it does not exist."""
     try:
         status = os.stat(folder)
     except OSError:
@@ -176,7 +176,7 @@ def identity_of(folder: Path) -> tuple[int, int] | None:
 
 
 def stamp_of(status: os.stat_result) -> int:
-    """Differs once a file has changed, unless that was in the same tick of the file system's clock."""
+    """A number that changes when the file does, except within one tick of the file system's clock."""
     return hash((status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_mode))
 
 
@@ -199,14 +199,14 @@ def relative_if_inside(path: Path, folder: Path) -> str:
 
 
 def short_path(path: Path, folder: Path | None = None) -> str:
-    """For show: from `folder` if it is in there, else from `~`."""
+    """`path` for display: relative to `folder` if it is inside, else with `~` for the home folder."""
     if folder and path.is_relative_to(folder):
         return str(path.relative_to(folder))
     return str("~" / path.relative_to(Path.home()) if path.is_relative_to(Path.home()) else path)
 
 
 def relocated(text: str, moves: Iterable[tuple[Path | str, Path | str]]) -> str:
-    """With the first folder of each pair replaced by the second. /app is no part of /apple or src/app."""
+    """`text` with each old folder replaced by the new one. /app does not match in /apple or src/app."""
     targets = {str(old): str(new) for old, new in moves if str(old).strip("/")}
     names = "|".join(map(re.escape, sorted(targets, key=len, reverse=True)))
     pattern = rf"(?<![\w.~-])(?:{names})(?![\w-]|\.\w)"
@@ -230,13 +230,13 @@ def repository_root(folder: Path) -> Path | None:
 
 
 def main_checkout(root: Path) -> Path:
-    """Anyone can write a `.git` pointer, so the main checkout must list `root` as its worktree."""
+    """The main checkout of the worktree `root`. It must list `root`, since anyone can write a pointer."""
     own = follow_git_pointer(root / ".git")
     if own and own.parts[-3:-1] == (".git", "worktrees"):
         listed = follow_git_pointer(own / "gitdir")
         if listed and listed.parent == root:
             return own.parents[2]
-    # Nothing of git's leads back to a submodule, or to a checkout whose repository is elsewhere.
+    # Git keeps no pointer back to a submodule, or to a checkout whose repository is elsewhere.
     if own and root.parent.parent == worktrees_dir():
         return follow_git_pointer(root.with_name(WORKTREE_SOURCE)) or root
     return root

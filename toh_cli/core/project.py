@@ -1,4 +1,4 @@
-"""A project, which trust, saved rules and sessions belong to wherever it is checked out, and who is in it."""
+"""The project that trust, saved rules and sessions belong to, and the lock that detects another toh."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from toh_cli.core.storage import PRIVATE, Versioned, acquire_lock, read_document
 
 _VERSION = 1
 
-originals: dict[Path, Path] = {}  # By their copies, in the process of an attempt that works on those.
+originals: dict[Path, Path] = {}  # In an attempt's process: the original of each folder that was copied.
 
 SHARED_FOLDER = "Another toh is running in this folder, and may change the same files."
 
@@ -61,7 +61,7 @@ class Project(Struct, frozen=True):
 
 
 def _locations_file(root: Path) -> Path:
-    """git writes `description` once. Its inode and change time survive a rename, and cannot be copied."""
+    """Named for the inode and change time of `.git/description`, which survive a rename but not a copy."""
     if os.path.islink(root / ".git"):
         raise FileNotFoundError(root)  # It could lead into any other repository.
     status = os.lstat(root / ".git/description")
@@ -77,19 +77,19 @@ def _known_locations(root: Path) -> list[Path]:
 
 
 def owning_folder(folder: Path) -> Path:
-    """Whose settings and sessions count in `folder`: for a worktree that toh made, the main checkout's."""
+    """The folder whose settings and sessions apply: for a worktree that toh made, the main checkout."""
     return Project.of(folder).main_folder if paths.is_within(folder, paths.worktrees_dir()) else folder
 
 
 class Presence:
-    """A shared lock on an empty file, which ends with the process however that ends."""
+    """Marks a folder as in use, by a shared file lock that the kernel releases however the process ends."""
 
     def __init__(self, folder: Path) -> None:
         self._file = paths.cache_dir() / f".{paths.name_for(folder)}.lock"
         self._descriptor: int | None = None
 
     def announce(self) -> bool:
-        """Whether another agent has done so too. It never waits or fails."""
+        """Take the lock, and return whether another agent holds it too. Never waits or raises."""
         try:
             if self._descriptor is None:
                 self._file.parent.mkdir(parents=True, exist_ok=True)
@@ -103,7 +103,7 @@ class Presence:
     def close(self) -> None:
         if self._descriptor is not None:
             with suppress(OSError):
-                if acquire_lock(self._descriptor, 0):  # The last one out.
+                if acquire_lock(self._descriptor, 0):  # No other agent holds the lock.
                     self._file.unlink()
             os.close(self._descriptor)
             self._descriptor = None

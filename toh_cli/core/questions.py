@@ -31,7 +31,7 @@ class UserQuestion(Struct, frozen=True):
     multi_select: bool = False
 
     def read(self, typed: str) -> list[str]:
-        """The labels that `typed` gives the numbers of, as "1, 3" does. Anything else is the user's words."""
+        """The labels of the options that `typed` numbers, as in "1, 3". Any other text is a free answer."""
         labels = {str(number): option.label for number, option in enumerate(self.options, 1)}
         numbers = dict.fromkeys(typed.replace(",", " ").split())
         if numbers and numbers.keys() <= labels.keys() and (self.multi_select or len(numbers) == 1):

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 MASK = "[redacted]"
 _MIN_LENGTH = 8
-# What people give a server that wants no key: one word, or one of these. Masking it would garble prose.
+# Dummy keys for a server that needs none: one word, or one of these. Masking them would garble prose.
 _PLACEHOLDER = re.compile(r"[a-z]{,12}|lm-studio|not-needed|not-required")
-_SAFE_PREFIX = 3  # So many of a key's first characters, such as "sk-", give nothing away.
+_SAFE_PREFIX = 3  # This many of a key's first characters, such as "sk-", give nothing away.
 # Fields that identify a record or link it to another. They are toh's own words, or the provider's ids.
 _STRUCTURAL_FIELDS = frozenset(
     {"id", "call_id", "name", "tool", "kind", "turn", "origin", "stop", "status", "media_type", "seen"}
@@ -32,7 +32,7 @@ def mask_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
 
 
 def bare_key(text: str) -> str:
-    """Without what a file leaves around it: `docker run --env-file` keeps a value's quotes."""
+    """A key without a BOM, spaces or quotes around it. `docker run --env-file` keeps a value's quotes."""
     text = text.lstrip("\ufeff").strip()
     return text.strip("\"'") or text
 
@@ -118,7 +118,7 @@ class Redactor:
 
 
 class StreamRedactor:
-    """Masks a key that arrives in pieces. It holds text back only while that spells out the start of one."""
+    """Masks a key that arrives in pieces. Text is held back only while it matches the start of a key."""
 
     __slots__ = ("_redactor", "_shown", "held")
 

@@ -44,7 +44,7 @@ def read_document(path: Path, kind: type[Document], version: int) -> Document | 
 
 
 def read_small_text(file: Path | str) -> str:
-    """Of a small file of another program's. Empty if it is large, no plain file, or cannot be read."""
+    """Read another program's small file. Empty if it is large, not a regular file, or unreadable."""
     with suppress(OSError):
         if stat.S_ISREG((status := os.stat(file)).st_mode) and status.st_size <= _MAX_TEXT_BYTES:
             return Path(file).read_text("utf-8-sig", "surrogateescape")
@@ -84,7 +84,7 @@ def write_atomically(
 
 
 def copy_attributes(original: Path | str, replacement: Path | str) -> None:
-    """Its ACL and other extended attributes, but not its time, by which a build would miss the change."""
+    """Copy the ACL and other attributes, but not the times, which would hide the change from a build."""
     import shutil
 
     with suppress(OSError):

@@ -8,7 +8,8 @@ from typing import AnyStr
 
 # Controls other than tab and newline, reordering marks and lone surrogates.
 _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-_RAW_IN_JSON = rb"\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]"  # Those, and line separators.
+# The UTF-8 of the non-ASCII controls and reordering marks, and of line separators.
+_RAW_IN_JSON = rb"\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]"
 _ASCII_CONTROLS = bytes([*range(0x09), *range(0x0B, 0x20), 0x7F])
 _ESCAPE = r"""(?x)
     \x1b\[[0-?]*[ -/]*[@-~]                            # CSI: colours, cursor moves, screen switches
@@ -35,9 +36,8 @@ def escaped_runs(text: str, keep: str = "\n") -> Iterator[tuple[str, bool]]:
     """`text` in runs, each with whether it was hidden and is now written as escapes, such as `\\x1b`."""
 
     def is_hidden(part: str) -> bool:
-        return part not in keep and not (
-            part.isprintable() and (part.isascii() or not re.search(_BLANKS, part))
-        )
+        can_be_seen = part.isprintable() and (part.isascii() or not re.search(_BLANKS, part))
+        return not can_be_seen and part not in keep
 
     if not any(map(is_hidden, text.split("\n") if "\n" in keep else [text])):
         yield text, False
@@ -65,7 +65,7 @@ def printable_json(data: bytes) -> bytes:
 
 
 def occurrences(text: str, part: str, *, overlap: bool = False) -> Iterator[int]:
-    """Where each begins."""
+    """The start index of each occurrence of `part`."""
     start = text.find(part)
     while start >= 0:
         yield start
@@ -73,7 +73,7 @@ def occurrences(text: str, part: str, *, overlap: bool = False) -> Iterator[int]
 
 
 def common_ends(a: AnyStr, b: AnyStr) -> tuple[int, int]:
-    """The length of the start that they share, and that of the end that they share after it."""
+    """The lengths of the common prefix and the common suffix, which never overlap."""
 
     def shared(a: AnyStr, b: AnyStr) -> int:
         return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
@@ -83,14 +83,15 @@ def common_ends(a: AnyStr, b: AnyStr) -> tuple[int, int]:
 
 
 def without_comments(json: str) -> str:
-    """JSON as people write it in settings, made strict. Lines stay, and an empty file is an object."""
+    """Strict JSON from JSON with comments and trailing commas. Line numbers stay. Empty text gives `{}`."""
     bare = re.sub(_COMMENT, lambda found: found[1] or "\n" * found[0].count("\n"), json)
     return re.sub(_LAST_COMMA, r"\1", bare).rstrip() or "{}"
 
 
 def syntax_problem(error: Exception, text: str) -> str:
-    """A JSON or TOML parser's words. A character that only looks right, such as a curly quote, is named."""
-    if place := re.search(r"line (\d+),? column (\d+)", problem := re.sub(r" \(char \d+\)", "", str(error))):
+    """A JSON or TOML parser's message. It names a lookalike character at fault, such as a curly quote."""
+    problem = re.sub(r" \(char \d+\)", "", str(error))
+    if place := re.search(r"line (\d+),? column (\d+)", problem):
         line, column = (int(number) - 1 for number in place.groups())
         if not (found := "".join(text.split("\n")[line : line + 1])[column : column + 1]).isascii():
             import unicodedata

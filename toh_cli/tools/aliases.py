@@ -13,7 +13,7 @@ from toh_cli.core.messages import Json, ToolCall, as_text
 
 MCP_CALL = "mcp_call"
 
-# By the name in lower case without underscores, as are the arguments below.
+# Other agents' names for each tool and argument, in lower case and without underscores.
 _TOOLS = {
     "read": "read readfile view ls listdir listdirectory",
     "write": "write writefile createfile",
@@ -49,12 +49,12 @@ _ARGUMENTS = {
     "agent": "subagenttype",
     "input": "patch patchtext chars",
 }
-# Labels, and options that only ask for less or for what a result has anyway.
+# Dropped arguments: labels, and options that only ask for less output or for what a result has anyway.
 _IGNORED = """
     description explanation justification reason -n outputmode limit headlimit maxoutputtokens yieldtimems
     login prefixrule
 """
-# Options that toh lacks, with the value that asks for what it does anyway.
+# Options that toh lacks, each with the value that matches what toh does anyway. These are dropped too.
 _DEFAULTS = (
     *(("subagent_type", "general-purpose"), ("sandbox_permissions", "use_default"), ("shell", "bash")),
     *(("multiline", False), ("literal", False), ("case_sensitive", True)),
@@ -71,7 +71,7 @@ _PATCH_COMMAND = r"""(?sx)
 
 
 def respell(call: ToolCall, schemas: Mapping[str, Json]) -> ToolCall:
-    """`call` as its tool takes it. `schemas` has each tool's. What is unclear is left for it to refuse."""
+    """`call` in toh's own spelling, given each tool's schema. What is unclear is left to be refused."""
     if (inner := forwarded(call)).name in schemas:
         call = inner
     name = call.name if call.name in schemas else _own_name(call.name)
@@ -81,7 +81,7 @@ def respell(call: ToolCall, schemas: Mapping[str, Json]) -> ToolCall:
     if name in _TOOLS:
         arguments = _renamed(_in_own_units(call.name, given), schemas[name])
         arguments = {key: _from_list(name, key, value) for key, value in arguments.items()}
-    # As JSON text, a list of these would match nothing.
+    # `_fitted` would turn a list of paths or globs into JSON text, which would match nothing.
     kept = {key: arguments[key] for key in ("path", "glob", "pattern") if name in _TOOLS and key in arguments}
     arguments = _fitted(arguments, schemas[name] | {"type": "object"}) | kept
     if name == "bash" and "apply_patch" in schemas and (patch := _patch_in(arguments)):
@@ -106,7 +106,7 @@ def forwarded(call: ToolCall) -> ToolCall:
 
 
 def decode_arguments(call: ToolCall) -> Json | None:
-    """Some hosts encode them twice, and a patch may stand alone. None if they are no object."""
+    """The arguments, or None if they are not an object. They may be encoded twice, or be a bare patch."""
     given = decoded_json(decoded_json(call.arguments or "{}"))
     if isinstance(given, str) and given.lstrip().startswith("*** Begin Patch"):
         return {"input": given}
@@ -122,13 +122,13 @@ def _own_name(tool: str) -> str:
 
 
 def _synonyms(argument: str) -> list[str]:
-    """They go both ways, since `str_replace_editor` has another vendor's names."""
+    """All names for `argument`, in both directions, since `str_replace_editor` has another vendor's."""
     groups = ([_plain(own), *others.split()] for own, others in _ARGUMENTS.items())
     return [_plain(argument), *next((group for group in groups if _plain(argument) in group), ())]
 
 
 def _in_own_units(tool: str, given: Json) -> Json:
-    """Also the arguments that the other agent's name for the tool implies."""
+    """Convert units and values to toh's, and add what the tool's name implies, as `KillShell` does `stop`."""
     arguments = dict(given)
     for name, value in given.items():
         is_in_ms = _plain(name) == "timeoutms" or (tool, name) == ("Bash", "timeout")
@@ -155,7 +155,7 @@ def _renamed(given: Json, schema: Json) -> Json:
         earlier = arguments.get(own)
         if own == "context" and isinstance(value, int) and isinstance(earlier, int):
             arguments[own] = max(earlier, value)
-        else:  # Of two values for one argument, the second stays unknown.
+        else:  # A second, different value keeps its unknown name, so that the call is refused.
             arguments[own if earlier in (None, value) else name] = value
     return arguments
 
@@ -188,7 +188,7 @@ def _patch_in(arguments: Json) -> str:
 
 
 def _fitted(value: Any, schema: Any) -> Any:
-    """With an object or a list in place of its JSON text, or the reverse, wherever the schema wants that."""
+    """`value` with JSON text decoded to an object or a list, or the reverse, wherever `schema` wants that."""
     types = _types_of(schema)
     if isinstance(value, str) and "string" not in types:
         value = decoded if _json_type(decoded := decoded_json(value)) in types else value

@@ -22,7 +22,7 @@ def _list_of(properties: Json, *required: str) -> Json:
 
 
 def _as_title(markdown: str) -> str:
-    """With its first line as plain text, since every front end shows that in the call's row."""
+    """`markdown` with its first line as plain text, since every front end shows that in the call's row."""
     first, line_break, rest = markdown.lstrip("# \n").rstrip().partition("\n")
     return re.sub(_CODE_OR_BOLD, lambda span: span[1] or span[2].replace("`", ""), first) + line_break + rest
 

@@ -58,7 +58,7 @@ class Mention(Struct, frozen=True):
 
 
 def find_mentions(text: str, root: Path) -> list[Mention]:
-    """Each once. A word that names nothing counts only if it looks like a path, and is not in code."""
+    """The distinct `@` mentions. A name that does not exist counts only if path-like and outside code."""
     found: dict[object, Mention] = {}
     for match in re.finditer(_MENTION, text):
         word = match[4].replace("\\ ", " ") if match[4] else (match[1] or match[2]) + (match[3] or "")
@@ -76,7 +76,7 @@ def find_mentions(text: str, root: Path) -> list[Mention]:
 
 def _existing(name: str, root: Path) -> Mention | None:
     path = typed_path(name, root)
-    # Unlike the methods of `Path`, these take a name of any length. `@/` and `@...` name no folder.
+    # Unlike `Path`'s methods, `os.path` accepts a name of any length. `@/` and `@...` name no folder.
     if os.path.isfile(path) or (os.path.isdir(path) and re.search(r"\w|\./", name)):
         return Mention(name, path)
     if (part := re.fullmatch(_LINES, name)) and os.path.isfile(path := typed_path(part[1], root)):
@@ -85,7 +85,7 @@ def _existing(name: str, root: Path) -> Mention | None:
 
 
 def _looks_like_path(name: str, root: Path) -> bool:
-    """Unlike a decorator, a person's handle, or a package such as `@types/node`."""
+    """False for a decorator, a person's handle, or a package such as `@types/node`."""
     name = part[1] if (part := re.fullmatch(_LINES, name)) else name
     first, slash, _ = name.partition("/")
     is_in_folder = first and slash and os.path.isdir(typed_path(f"{first}/", root))
@@ -94,7 +94,7 @@ def _looks_like_path(name: str, root: Path) -> bool:
 
 
 def _is_near_a_name(typed: str, root: Path) -> bool:
-    """Whether it is a slip for a name in `root`, or lacks only its ending. Short words are all near."""
+    """Whether `typed` is a name in `root` with a typo or without its suffix. Short words would all match."""
     with suppress(OSError):
         names = map(str.lower, os.listdir(root) if len(typed) > 3 else ())
         return any(one_typo_apart(typed, name) or name.startswith(f"{typed}.") for name in names)
@@ -214,7 +214,7 @@ def _read(path: Path, name: str) -> bytes:
 
 
 def _read_lines(path: Path, first: int, last: int) -> bytes:
-    """The file can be of any size. Only what is attached has a limit."""
+    """Stream the lines, so that the size limit applies to the range and not to the whole file."""
     data = bytearray()
     with path.open("rb") as file:
         for line in islice(file, max(first - 1, 0), last):

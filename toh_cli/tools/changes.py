@@ -1,4 +1,4 @@
-"""How a tool changes files: work out the result, get permission for it, and save what is still the same."""
+"""How a tool changes files: work out the result, get permission, and save unless a file changed meanwhile."""
 
 import ast
 import asyncio
@@ -75,7 +75,7 @@ class FileEdit(Struct, frozen=True):
 
 
 class _Plan(Struct):
-    """One file's content before the call, and after the edits so far. None is no file."""
+    """One file's content before the call, and after the edits so far. None means that it does not exist."""
 
     name: str
     before: bytes | None
@@ -107,10 +107,10 @@ def write_file(path: str, content: str) -> FileEdit:
 
 
 async def change_files(edits: list[FileEdit], context: ToolContext) -> ToolResult:
-    """In order, all or none."""
+    """Make the edits in order: all of them, or none."""
     places = [(edit, *_resolve(edit, context)) for edit in edits]
     paths = list(dict.fromkeys(path for _, source, target in places for path in (source, target)))
-    for path in paths:  # A call that is sure to be denied is denied now, so that it learns nothing.
+    for path in paths:  # Refuse a denied call before any file is read, so that its errors reveal nothing.
         context.permissions.check(context.request("edit", str(path)))
     await context.find_secrets(*paths)
     plans: dict[Path, _Plan] = {}
@@ -142,7 +142,7 @@ def _resolve(edit: FileEdit, context: ToolContext) -> tuple[Path, Path]:
     source = context.resolve(edit.path, may_create=edit.is_whole)
     if edit.move_to or not edit.revise:
         folder, name = os.path.split(edit.path)
-        if as_on_disk(context.resolve(folder or ".") / name).is_symlink():  # `source` is what it leads to.
+        if as_on_disk(context.resolve(folder or ".") / name).is_symlink():  # `source` is the link's target.
             raise ToolError(f"{edit.path} is a symbolic link.", "Move or delete it with a command.")
     return source, context.resolve(edit.move_to, may_create=True) if edit.move_to else source
 
@@ -251,7 +251,7 @@ def _store_all(plans: dict[Path, _Plan], stop: threading.Event) -> None:
     saved: list[Path] = []
 
     def take_back() -> list[str]:
-        """Returns the names of those that stay changed."""
+        """Restore the saved files, and return the names of any that could not be restored."""
         left = []
         for path in reversed(saved):
             plan = plans[path]
@@ -285,7 +285,7 @@ def _is_missing(folder: Path) -> bool:
 
 
 def _store(path: Path, plan: _Plan, status: os.stat_result | None) -> None:
-    """Delete the file, or write it with the owner in `status`. One that was moved gets its mode too."""
+    """Delete the file, or write it with the owner in `status`. A moved file gets that mode too."""
     with _save_lock:
         if real_path(path) != path or read_whole(path) != plan.before:
             raise ToolError(f"{plan.name} changed meanwhile, so nothing was written.", "Read it again.")

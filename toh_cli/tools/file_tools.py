@@ -57,7 +57,7 @@ class FileTool(Tool[Arguments]):
 
     @abstractmethod
     def file_edits(self, arguments: Arguments) -> list[FileEdit]:
-        """These are made in order, all or none."""
+        """The edits that a call asks for. They are made in order: all of them, or none."""
 
     async def run(self, arguments: Arguments, context: ToolContext) -> ToolResult:
         from toh_cli.tools.changes import change_files
@@ -104,7 +104,7 @@ class EditTool(FileTool[EditArguments]):
     arguments = EditArguments
 
     def spec(self) -> ToolSpec:
-        """With the schema of an edit in place, since not every vendor follows a reference."""
+        """The schema of `Edit` is inlined, since not every vendor follows a `$ref`."""
         schema = json_schema(EditArguments)
         properties = schema["properties"] | {"edits": {"type": "array", "items": json_schema(Edit)}}
         parameters = {"type": "object", "properties": properties, "required": schema["required"]}

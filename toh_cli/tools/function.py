@@ -28,7 +28,7 @@ async def call_function(function: Callable[..., Any], *args: Any, **kwargs: Any)
         except (StopIteration, SystemExit) as error:  # These would hang or end the event loop.
             raise RuntimeError(f"The function raised {error!r}.") from error
 
-    executor = ThreadPoolExecutor(1, "toh-function")  # The loop's own has few threads, and toh needs them.
+    executor = ThreadPoolExecutor(1, "toh-function")  # The default executor's few threads are left to toh.
     returned = executor.submit(contextvars.copy_context().run, call)
     executor.shutdown(wait=False)
     try:
@@ -40,7 +40,7 @@ async def call_function(function: Callable[..., Any], *args: Any, **kwargs: Any)
 
 
 def _close_coroutine(returned: Future[Any]) -> None:
-    """A lambda can return one, and Python would warn that it was never awaited."""
+    """Close a coroutine that a lambda returned too late, or Python would warn that it was never awaited."""
     has_result = not (returned.cancelled() or returned.exception())
     if has_result and inspect.iscoroutine(result := returned.result()):
         result.close()
@@ -49,7 +49,7 @@ def _close_coroutine(returned: Future[Any]) -> None:
 class FunctionTool(Tool[Any]):
     """The name, docstring and parameters are the function's. A `ToolContext` parameter gets the context."""
 
-    changes_files = True  # Nothing says that it cannot.
+    changes_files = True  # Any function might.
 
     def __init__(self, function: Callable[..., Any]) -> None:
         """Raises TypeError for a function that cannot be described to a model."""
@@ -72,7 +72,7 @@ class FunctionTool(Tool[Any]):
             except (TypeError, NameError) as error:
                 raise TypeError(f"Cannot use the parameter {name} of {self.name}: {error}.") from error
         self.arguments = msgspec.defstruct(f"{self.name}_arguments", fields, kw_only=True)
-        self.spec()  # What is still wrong fails here, and not in the middle of a turn.
+        self.spec()  # So that a schema error is raised here, and not in the middle of a turn.
 
     async def run(self, arguments: Any, context: ToolContext) -> ToolResult:
         await context.before_change()
@@ -93,7 +93,7 @@ class FunctionTool(Tool[Any]):
 
 
 def _type_of(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
-    """One at a time, since the return type, and `ToolContext`, may be imported only for a type checker."""
+    """Resolve one annotation alone, since others may name types imported only for a type checker."""
     is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     if not is_named or parameter.annotation is parameter.empty:
         raise TypeError("it must be a named one with a type")
@@ -110,7 +110,7 @@ def _refuse_type(kind: type) -> dict[str, Any]:
 
 
 def _default(parameter: inspect.Parameter) -> Any:
-    """Through a factory, since msgspec refuses a mutable default."""
+    """The parameter's default as a factory, since msgspec refuses a mutable default."""
     if parameter.default is parameter.empty:
         return msgspec.NODEFAULT
     return msgspec.field(default_factory=lambda: parameter.default)

@@ -28,7 +28,7 @@ def search_glob_matches(pattern: str, path: str) -> bool:
 
 
 def required_text(pattern: str) -> str:
-    """Some text, possibly none, that is in every path which `search_glob_matches`."""
+    """A substring, possibly empty, of every path that `search_glob_matches` accepts for `pattern`."""
     has_choices = re.search(r"[\[{|, \\]", pattern)
     return "" if has_choices else max(re.findall(r"\.?[\w-]+", pattern), key=len, default="")
 

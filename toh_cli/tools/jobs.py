@@ -16,9 +16,9 @@ from toh_cli.tools.process import GRACE, Process
 
 _GROUP_POLL = 0.5
 _PROMPT_POLL = 0.05
-_PROMPT_SECONDS = 0.3  # A job that is silent for so long in the middle of a line is waiting for input.
+_PROMPT_SECONDS = 0.3  # A job that is silent this long in the middle of a line is waiting for input.
 _MAX_LINE_BYTES = 4 * 2**20
-_SHOWN_BYTES = 16_000  # Of the end of the output, for the user.
+_SHOWN_BYTES = 16_000  # How much of the output's end the user can see.
 
 
 class JobInfo(NamedTuple):
@@ -36,11 +36,11 @@ class Job:
         self.command = command
         self.process = process
         self.typed = ""  # All the input that it has been sent.
-        self.is_end_known = False  # To the model.
+        self.is_end_known = False  # Whether the model has been told that the job ended.
         self._lines = WholeLines(_MAX_LINE_BYTES)
-        self._unread = Capture()  # By the model.
+        self._unread = Capture()  # The output that the model has not read yet.
         self._shown = Capture(_SHOWN_BYTES, max_bytes=0)
-        self._printed_at = math.inf  # Of its latest output since the last input.
+        self._printed_at = math.inf  # When the job last printed; infinite if not since the last input.
         self._stopped = False
         process.on_output = self.add_output
         self._following = asyncio.create_task(self._follow())
@@ -100,7 +100,7 @@ class Job:
         self.process.detach(log)
 
     def take_output(self) -> Capture:
-        """What it printed since the last time. A prompt comes again with the rest of its line."""
+        """The output since the last call. An unfinished line, such as a prompt, is repeated once it ends."""
         if not self.is_running:
             self._add_lines(self._lines.flush())
         elif self.process.launch.has_terminal:
@@ -109,7 +109,7 @@ class Job:
         return unread
 
     def latest_output(self, redactor: Redacts) -> str:
-        """The end of all that it has printed. It stays unread for the model."""
+        """The end of the output, for the user. It stays unread for the model."""
         if not self.is_running:
             self._add_lines(self._lines.flush())
         is_in_key = b"\n" in self._lines.pending

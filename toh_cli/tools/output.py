@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from toh_cli.tools.permissions.paths import PathPolicy
 
 MAX_STORED_BYTES = 32 * 2**20  # From the start of one output.
-_KEPT_BYTES = 96 * 1024  # Bytes held in memory from each end of it.
-_EXCERPT_BYTES = 12_000  # Shown of output that is saved in a file.
+_KEPT_BYTES = 96 * 1024  # Held in memory from each end of one output.
+_EXCERPT_BYTES = 12_000  # How much the model is shown of an output that is saved in a file.
 _PIECE_BYTES = 2**20
 _MARGIN = 4096  # Characters dropped beside a cut made before masking, which may hold part of a key.
 _MAX_LINES = 2000
@@ -34,8 +34,8 @@ _UNFINISHED_KEY = rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----\s+(?:.*[A-Za-z0-9
 _CUT_WORD = r"\A[A-Za-z0-9_+/=.~-]{1,100}+(?![A-Za-z0-9_+/=.~-])"
 _UNFINISHED_SECRET = rb"(?<![\w+/=.~-])(?![A-Za-z]+\.*\Z)[\w+/=.~-]{8,}+\Z"
 
-SAVED_PATH = r"/toh-\w+/output/\d+\.log"  # The end of one.
-_ANY_SAVED_FILE = r"[*?\]}$]\w*\.log|/output/\d*[*?]"  # By a wildcard or a variable.
+SAVED_PATH = r"/toh-\w+/output/\d+\.log"  # The end of a saved output's path.
+_ANY_SAVED_FILE = r"[*?\]}$]\w*\.log|/output/\d*[*?]"  # A saved output named by a wildcard or a variable.
 _MAX_TOTAL_BYTES = 256 * 2**20
 _WRITTEN_AT_ONCE_BYTES = 2 * 2**20
 
@@ -50,7 +50,7 @@ def clip_line(line: str, width: int) -> str:
 
 
 def clean(data: bytes | bytearray, redactor: Redacts) -> str:
-    """Escapes go before keys are looked for, since a colour can begin in the middle of one."""
+    """Printable, masked text. Escapes are removed first, since a colour code can split a key."""
     lines = data.replace(b"\r\n", b"\n").translate(_LINE_BREAKS)
     return redactor.redact(printable(lines.decode(errors="replace")))
 
@@ -60,7 +60,7 @@ class Capture:
 
     def __init__(self, kept_bytes: int = _KEPT_BYTES, max_bytes: int = MAX_STORED_BYTES) -> None:
         self.size = 0
-        self.stored_size = 0  # Of the head and the file that continues it.
+        self.stored_size = 0  # The size of the head plus the file that continues it.
         self._kept_bytes, self._max_bytes = kept_bytes, max_bytes
         self._head = bytearray()
         self._tail = bytearray()
@@ -77,7 +77,7 @@ class Capture:
             self._store(data[room : room + self._max_bytes - self.stored_size])
 
     def text(self, limit: int, redactor: Redacts, save: Callable[[Capture], Path] | None = None) -> str:
-        """All of it if that fits in `limit` bytes. Else its start, its end, and where `save` put the rest."""
+        """The whole output if it fits in `limit` bytes. Else its start, its end, and where `save` put it."""
         kept = self._head + self._tail
         if _is_binary(kept):
             return f"[{self.size:,} bytes of binary output. Redirect it to a file, or pipe it to xxd.]"
@@ -137,7 +137,7 @@ class Capture:
             self._max_bytes = self.stored_size
 
     def _ends(self, limit: int, redactor: Redacts) -> tuple[str, str]:
-        """Masking takes time, so all that was kept is used only if less would not fill the result."""
+        """The masked start and end. Masking is slow, so a part just large enough is tried first."""
         for size in (limit // 2 + 2 * _MARGIN, self._kept_bytes):
             head = _first_lines(clean(self._head[:size], redactor)[:-_MARGIN])
             tail = _last_lines(clean(self._tail[-size:], redactor)[_MARGIN:])
@@ -176,7 +176,7 @@ class WholeLines:
 
 
 def _is_binary(data: bytearray) -> bool:
-    """NULs alone do not make it so: `find -print0` separates names with them."""
+    """A few NULs do not make output binary: `find -print0` separates names with them."""
     if b"\0" not in data:
         return False
     return (data.count(0) + data.decode(errors="replace").count("\ufffd")) * 4 > len(data)
@@ -232,7 +232,7 @@ class SavedOutputs:
         self._writing = asyncio.Lock()
 
     def add(self, capture: Capture, policy: PathPolicy, call: str) -> Path:
-        """The file that `write` will put it in. Raises OSError if there is no temp folder."""
+        """The path that `write` will save `capture` at. Raises OSError if there is no temp folder."""
         folder = output_folder(policy)
         folder.mkdir(exist_ok=True)
         if folder not in policy.readable:
@@ -245,7 +245,7 @@ class SavedOutputs:
         return path
 
     async def write(self, call: str = "") -> None:
-        """Write the small files, and the large ones that `call` names. Their folder alone names them all."""
+        """Write the small files, and the large ones that `call` names. Naming just the folder names all."""
         named = re.findall(r"\b\d+\.log", call)
         names_all = not named or re.search(_ANY_SAVED_FILE, call)
         async with self._writing:
@@ -254,7 +254,7 @@ class SavedOutputs:
                 if is_named or capture.stored_size <= _WRITTEN_AT_ONCE_BYTES:
                     try:
                         await self._write(path, capture, policy, source)
-                    except OSError:  # A part of it would pass for the whole.
+                    except OSError:  # A partly written file would pass for the whole output.
                         self._remove(path)
                     self._unwritten.pop(path, None)
 
@@ -269,7 +269,7 @@ class SavedOutputs:
             path.unlink()
 
     async def _write(self, path: Path, capture: Capture, policy: PathPolicy, call: str) -> None:
-        for lines in capture.pieces():  # Its last line can reveal that its first one holds a secret.
+        for lines in capture.pieces():  # A first pass, since a late line can show an early one to be secret.
             await self._redactor.update(policy, call, lines.decode(errors="replace"))
         path.touch(PRIVATE)
         with path.open("w", encoding="utf-8") as file:

@@ -14,7 +14,7 @@ from toh_cli.tools.changes import FileEdit, TextFile, write_file
 from toh_cli.tools.masking import ResultRedactor
 from toh_cli.tools.replacements import Lines, Replacement, nearest_lines, reindent, replace_in
 
-_MAX_DOUBTS = 3
+_MAX_AMBIGUITIES = 3
 _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2011\u00a0", "''\"\"--- ")
 # How lines are compared, from the strictest way to the loosest.
 _COMPARISONS: tuple[Callable[[str], str], ...] = (
@@ -26,7 +26,7 @@ _COMPARISONS: tuple[Callable[[str], str], ...] = (
 
 
 class _Hunk(Struct):
-    anchors: list[str] = []  # Lines that come before it, such as those of its class and function.
+    anchors: list[str] = []  # Its `@@` lines, such as the headers of the enclosing class and function.
     lines: list[str] = []  # Each starts with a space, `-` or `+`.
     is_at_end: bool = False
 
@@ -93,7 +93,7 @@ def _apply_hunks(hunks: list[_Hunk], file: TextFile, redactor: ResultRedactor) -
     if "\r" in file.text and "\n" not in file.text:
         raise ToolError(f"The lines of {file.name} end in a lone CR.", "Change it with a command.")
 
-    doubts: list[str] = []
+    ambiguities: list[str] = []
 
     def find(text: str) -> list[Replacement]:
         lines, position = _IndexedLines(text), 0
@@ -111,13 +111,13 @@ def _apply_hunks(hunks: list[_Hunk], file: TextFile, redactor: ResultRedactor) -
         found.sort(key=lambda replacement: replacement[:2])
         if any(earlier.end > later.start for earlier, later in pairwise(found)):
             raise ToolError(f"Two hunks change the same lines of {file.name}, so no file changed.")
-        doubts[:] = islice(_other_matches(placed, lines), _MAX_DOUBTS)
+        ambiguities[:] = islice(_other_matches(placed, lines), _MAX_AMBIGUITIES)
         return [*found[:1], *starmap(partial(_without_second_break, len(text)), pairwise(found))]
 
     original = file.text
     replace_in(file, find, redactor)
     report = f"Edited {file.name}: {plural(len(hunks), 'hunk')}."
-    return " ".join([report, *doubts]) if file.text != original else ""
+    return " ".join([report, *ambiguities]) if file.text != original else ""
 
 
 def _other_matches(placed: dict[int, _Hunk], lines: "_IndexedLines") -> Iterator[str]:
@@ -130,7 +130,7 @@ def _other_matches(placed: dict[int, _Hunk], lines: "_IndexedLines") -> Iterator
 
 
 def _without_second_break(size: int, earlier: Replacement, later: Replacement) -> Replacement:
-    """What is added to a file that lacks its last break starts with one, unless the last line is deleted."""
+    """Text appended to a file with no final newline starts with one. Drop it if the last line is deleted."""
     is_after_deleted_end = earlier.start < earlier.end == later.start == size and not earlier.text
     return later._replace(text=later.text.removeprefix("\n")) if is_after_deleted_end else later
 
@@ -155,18 +155,18 @@ class _IndexedLines(Lines):
 
 
 def _locate(hunk: _Hunk, lines: _IndexedLines, position: int, *, is_in_same_place: bool) -> tuple[int, int]:
-    """Where the hunk starts, and where to look for the next. It takes the first match from `position` on.
+    """The line where the hunk first matches from `position` on, and the position for the next hunk.
 
-    Unless it `is_in_same_place` as the previous hunk, an anchor before `position` can mean that it is out of
-    order, and then a later match would be in another function.
+    Unless the hunk `is_in_same_place` as the previous one, an anchor before `position` can mean that the
+    hunks are out of order, and then a later match would be in another function.
     """
     start = 0
     for depth, anchor in enumerate(hunk.anchors):
         holding = (n for n in range(start, len(lines)) if anchor.strip() in lines[n])
         if not (places := lines.places([anchor], start) or [*holding]):
             raise ToolError(f"The line after @@ was not found: {one_line(anchor, 200)}")
-        # One that was passed already names the class or function that the previous hunk is in.
-        # An inner one is the first in its class, or it would be found again in the next class.
+        # An outer anchor before `position` names the class or function that the previous hunk is in.
+        # An inner anchor takes its first match, or it could be found again in the next class.
         start = places[0] if depth else next((place for place in places if place >= position), places[-1])
     if not (old := hunk.old):
         first = start + 1 if hunk.anchors and not hunk.is_at_end else len(lines)

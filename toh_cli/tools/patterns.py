@@ -7,6 +7,7 @@ from typing import Any
 
 from toh_cli.core.errors import ToolError
 
+# The syntax that `portable` respells, and the escapes that it must step over whole.
 _PARTS = r"""(?xs)
     \\Q (?P<quoted>.*?) (?:\\E|\Z)
     | \\[xu]\{ (?P<code>0*(?:10|[\da-fA-F])?[\da-fA-F]{1,4}) \}
@@ -30,7 +31,7 @@ _SET_OPERATION = r"(&&|~~|--)(\[|\\[pP])"  # As in `[\w&&[^_]]`.
 
 
 def portable(pattern: str) -> str:
-    """With the parts that the two read differently spelled so that both read them as Perl does."""
+    """`pattern`, respelled so that ripgrep and `regex` both read it as Perl does."""
 
     def spelling(part: re.Match[str]) -> str:
         if part["most"]:
@@ -47,10 +48,10 @@ def _literal(text: str) -> str:
 
 
 def compile_search(pattern: str, *, ignore_case: bool) -> Callable[..., Any]:
-    """Its `search` method. Unlike `re`, this package has Perl's syntax, and can be given a time."""
+    """The compiled pattern's `search` method. Unlike `re`, `regex` has Perl's syntax and takes a timeout."""
     import regex
 
-    flags = regex.MULTILINE | regex.IGNORECASE * ignore_case
+    flags = regex.MULTILINE | (regex.IGNORECASE if ignore_case else 0)
     if re.search(_SET_OPERATION, pattern):
         with suppress(regex.error):
             return regex.compile(pattern, flags | regex.VERSION1).search

@@ -99,13 +99,13 @@ class Process:
     """A program in a session of its own, with stdout and stderr joined. Its stdin is empty or a terminal."""
 
     def __init__(self, launch: Launch, on_output: OnOutput, watchdog: Watchdog) -> None:
-        """Start it. Not as asyncio's subprocess, which waits for the pipe, and dies with its event loop."""
+        """Start the program. asyncio's subprocess would wait for the pipe, and die with its event loop."""
         self.on_output = on_output
         self.launch = launch
         self._watchdog = watchdog
         self._exited, self._drained = asyncio.Event(), asyncio.Event()
         self._released = self._is_alone = False
-        watchdog.start()  # If it cannot, nothing must be left running.
+        watchdog.start()  # First, so that a failure here leaves nothing running.
         self._pipe, writing = _open_terminal() if launch.has_terminal else os.pipe()
         try:
             self._leader = subprocess.Popen(
@@ -169,7 +169,7 @@ class Process:
     def has_survivors(self) -> bool:
         """Whether children run on after the program has exited."""
         self._is_alone = self._is_alone or self.launch.ends_children or not self._signal(0)
-        if self._is_alone:  # That is final, since nothing is left that could start another.
+        if self._is_alone:  # This cannot change, since no process is left to start another.
             return False
         members = _groups_by_member(self.group)
         return not (members and all(map(_has_ended, members)))
@@ -196,7 +196,7 @@ class Process:
         await self.wait(grace)
 
     def detach(self, log: Path) -> None:
-        """Let it run on. Something must go on reading its output, or the next write would end it."""
+        """Let the program run on. A logger takes over its output, or its next write would raise SIGPIPE."""
         if not self._drained.is_set():
             os.set_blocking(self._pipe, True)
             quiet = subprocess.DEVNULL
@@ -209,7 +209,7 @@ class Process:
         self.release()
 
     def release(self) -> None:
-        """Stop reading, and never signal this group again: its number may be given to another."""
+        """Stop reading, and never signal this group again: its id may be reused."""
         if self.launch.outlives_toh and self.launch.ends_children:  # Its sandbox is tied to no parent.
             self._signal(signal.SIGKILL)
         self._read()
@@ -219,19 +219,19 @@ class Process:
         self.launch.cleanup.close()
 
     def _signal(self, number: int) -> bool:
-        """Whether anything was there to get it."""
+        """Signal the session's processes, and return whether any received it."""
         if self._released:
             return False
         leader, members = self.group, _groups_by_member(self.group, is_quick=not number)
         if number == signal.SIGTERM and self.launch.ends_children:
-            # Not the sandbox itself, which would take the rest with it at once. The oldest go first, or a
-            # shell could see its child end, and exit without running its trap. Numbers can wrap around.
+            # Spare the sandbox itself, whose exit would kill the rest at once. The oldest go first, or a
+            # shell could see its child end, and exit without running its trap. Pids can wrap around.
             targets = sorted(members.keys() - {leader}, key=lambda pid: (pid < leader, pid))
         else:
             targets = [-group for group in dict.fromkeys((leader, *members.values()))]
         reached = False
         for target in targets:
-            # macOS answers with the latter for a group of zombies.
+            # macOS raises PermissionError for a group of zombies.
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(target, number)
                 reached = True
@@ -283,7 +283,7 @@ def _collect_on_exit(
         with suppress(RuntimeError):  # The loop is closed.
             loop.call_soon_threadsafe(then)
 
-    if sys.platform == "linux" and not outlives_loop:  # A thread would be a tenth of a quick step.
+    if sys.platform == "linux" and not outlives_loop:  # A thread would add a tenth to a quick step's time.
         with suppress(AttributeError, OSError):  # An old kernel has no such descriptors.
             descriptor = os.pidfd_open(child.pid)
             loop.add_reader(descriptor, on_readable, descriptor)
@@ -292,7 +292,7 @@ def _collect_on_exit(
 
 
 def _collect(child: subprocess.Popen[bytes]) -> None:
-    """`Popen.wait` would report success for a child that the program around toh has collected first."""
+    """Reap `child`. `Popen.wait` would report success if a program that embeds toh had reaped it first."""
     try:
         child.returncode = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])
     except ChildProcessError:
@@ -300,7 +300,7 @@ def _collect(child: subprocess.Popen[bytes]) -> None:
 
 
 def _has_ended(pid: int) -> bool:
-    """An orphan stays listed until init collects it, which in a container may be never."""
+    """Whether `pid` is gone or a zombie. In a container, init may never reap an orphan."""
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
     except OSError:
@@ -308,7 +308,7 @@ def _has_ended(pid: int) -> bool:
 
 
 def _groups_by_member(session: int, *, is_quick: bool = False) -> dict[int, int]:
-    """Programs such as `timeout` start a process group of their own. Only Linux lets those be found."""
+    """The group of each process in `session`, on Linux only. Programs such as `timeout` start their own."""
     groups = {}
     with suppress(FileNotFoundError, PermissionError):
         for pid in (is_quick and _few_started_since(session)) or _all_pids():

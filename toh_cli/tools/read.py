@@ -30,14 +30,14 @@ HEAD_SIZE = 8192  # Bytes by which a file's kind is judged.
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _DEFAULT_LINES = 2000
 _MAX_LINE_LENGTH = 4000  # Characters shown.
-_LINE_BYTES = 32 * 1024  # Read of one line: enough to mask a secret that straddles the cut.
+_LINE_BYTES = 32 * 1024  # The most that is read of one line: enough to mask a secret that straddles the cut.
 _BATCH_BYTES = 64 * 1024
 _CHUNK = 2**20
 _NOTE_ROOM = 400
 
 _MAX_SUGGESTIONS = 3
 _MAX_COMPARED_NAMES = 5000
-_MAX_OUTPUT_LINES = 20  # Of one output of a cell.
+_MAX_OUTPUT_LINES = 20  # Shown of each output of a notebook's cell.
 
 _Lines = str | list[str]
 
@@ -113,7 +113,7 @@ def _listing(path: Path, context: ToolContext) -> BinaryIO | None:
 
 
 def _is_named_by_rule(path: Path, context: ToolContext) -> bool:
-    """A rule for a folder covers its ordinary files, but does not name them. Nor does the mode `full`."""
+    """Whether a rule allows this very file. Neither a rule for its folder nor the mode `full` counts."""
     permissions = context.permissions
     if not permissions.allows_secret_file(path):
         return False
@@ -129,7 +129,7 @@ def open_regular(path: Path) -> BinaryIO:
         raise ToolError(f"{path} is a folder, not a file.")
     if not stat.S_ISREG(mode):
         raise ToolError(f"{path} is a pipe, socket or device, not a file.")
-    # The path was resolved and judged already, so a link or a pipe in its place has been put there since.
+    # The path is already resolved and approved. The flags guard against a link or a pipe swapped in since.
     return open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb")
 
 
@@ -231,7 +231,7 @@ def folder_entries(folder: Path, is_denied: Callable[[Path], object]) -> list[st
     """A folder's name ends in a slash. What a rule denies is left out."""
     paths = (folder / name for name in sorted(os.listdir(folder)))
     return [
-        well_formed(path.name).replace("\n", "\\n") + "/" * os.path.isdir(path)
+        well_formed(path.name).replace("\n", "\\n") + ("/" if os.path.isdir(path) else "")
         for path in paths
         if not is_denied(path)
     ]
@@ -290,7 +290,7 @@ class _Notebook(Struct):
 
 
 def _notebook_lines(data: bytes, context: ToolContext) -> list[str]:
-    """Empty if it is no notebook, or has no cells, and so is better shown as text."""
+    """The cells as text. Empty if `data` is not a notebook or has no cells, and so is better shown raw."""
     try:  # A plot's data can hold NaN, which only Python's own parser takes.
         cells = msgspec.convert(json.loads(data), _Notebook).cells
     except (ValueError, RecursionError):

@@ -84,7 +84,7 @@ class ToolRegistry:
         return self._tools.get(name)
 
     def respell(self, call: ToolCall) -> ToolCall:
-        """A call in another agent's spelling, in toh's. Hooks, rules and transcripts see only that."""
+        """Translate another agent's spelling of a call. Hooks, rules and transcripts see only the result."""
         from toh_cli.tools.aliases import respell
 
         return respell(call, self._schemas)
@@ -124,7 +124,7 @@ def error_result(error: Exception, context: ToolContext) -> ToolResult:
 
 async def _run_with_secrets_known(tool: Tool[Any], arguments: Any, context: ToolContext) -> ToolResult:
     """Secrets are looked up before the call, which may remove a file, and after it, which may make one."""
-    if isinstance(tool, ReadTool | GrepTool | FileTool | TaskTool):  # They do it for the files they show.
+    if isinstance(tool, ReadTool | GrepTool | FileTool | TaskTool):  # These look secrets up themselves.
         return await tool.run(arguments, context)
     redactor, policy, text = context.redactor, context.permissions.policy, context.arguments_text
     await redactor.prepare(policy, text)

@@ -19,7 +19,7 @@ _TAB_WIDTHS = (4, 8, 2, 3)
 _MAX_QUOTED = 30
 _MAX_QUOTED_MATCHES = 3
 _MAX_PATTERN_LENGTH = 20_000
-_MAX_COMPARED = 5000  # Lines searched for a likeness when none is equal.
+_MAX_COMPARED = 5000  # Lines searched for a similar one when none is equal.
 
 
 class Replacement(NamedTuple):
@@ -30,7 +30,7 @@ class Replacement(NamedTuple):
 
 
 class Lines(list[str]):
-    """Those of a text, which may lack its last break."""
+    """The lines of a text, which may lack its final newline."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text.removesuffix("\n").split("\n") if text else ())
@@ -40,7 +40,7 @@ class Lines(list[str]):
     def replacement(self, first: int, end: int, new: list[str]) -> Replacement:
         start, stop, text = self._starts[first], self._starts[end], "".join(f"{line}\n" for line in new)
         if stop > self._size:
-            text = "\n" * (start > self._size) + text.removesuffix("\n")
+            text = ("\n" if start > self._size else "") + text.removesuffix("\n")
         return Replacement(min(start, self._size), min(stop, self._size), text)
 
 
@@ -49,7 +49,7 @@ def edit_file(path: str, edits: Sequence[tuple[str, str, bool]]) -> FileEdit:
 
     def revise(file: TextFile, redactor: ResultRedactor) -> str:
         original, made = file.text, list[Replacement]()
-        # Where all lines end alike, that need not be worked out for each edit.
+        # A file that is all CRLF is converted once, and not for each edit.
         if is_crlf := 0 < original.count("\r\n") == original.count("\n") == original.count("\r"):
             file.text = original.replace("\r", "")
         for number, edit in enumerate(edits, 1):
@@ -166,7 +166,7 @@ def _splits_character(text: str, start: int) -> bool:
 
 
 def _with_own_endings(original: str, replacements: list[Replacement]) -> Iterator[Replacement]:
-    """They were found with CRLF read as LF. New lines end as the line that they join does."""
+    """Map replacements in the LF text back to `original`. New lines get the ending of the line they join."""
     last_break = original.rfind("\n")
     end, line_end, passed = 0, -1, 0
     for replacement in replacements:
@@ -186,7 +186,7 @@ def _advance(text: str, position: int, length: int) -> int:
 
 
 def _find(text: str, old: str, new: str, every: bool) -> list[Replacement]:
-    """Where `new` goes, in order. Raises `ToolError`, with the nearest lines, unless that is certain."""
+    """The replacements of `old`, in order. A missing or ambiguous match raises `ToolError`, with a quote."""
     if every:
         starts = list(occurrences(text, old))
     elif len(starts := list(islice(occurrences(text, old, overlap=True), 10))) > 1:
@@ -232,7 +232,7 @@ def _loose_match(text: str, old: str, new: str) -> Replacement:
 
 
 def _match_across_trailing_blanks(text: str, old: str, new: str) -> Replacement | None:
-    """For text that starts or ends inside a line."""
+    """The one match that ignores trailing blanks, for an `old` that starts or ends inside a line."""
     *whole, last = wanted = old.split("\n")
     if not wanted[0].strip() or len(old) > _MAX_PATTERN_LENGTH:
         return None

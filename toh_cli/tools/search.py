@@ -20,12 +20,12 @@ from typing import Any, BinaryIO, NamedTuple
 from toh_cli.core.cancellation import in_thread
 from toh_cli.core.errors import ToolError
 from toh_cli.core.git import query_git, split_paths
-from toh_cli.core.ignore import RuleFile, read_rules, repository_rules, verdict
+from toh_cli.core.ignore import RuleFile, ignored_by, read_rules, repository_rules
 from toh_cli.core.paths import find_program, repository_root
 from toh_cli.tools.patterns import compile_search, portable
 from toh_cli.tools.read import UTF16_MARKS, open_regular
 
-Keep = Callable[[str], bool]  # Is given a file's path from the folder that is searched.
+Keep = Callable[[str], bool]  # A filter on a file's path, relative to the folder that is searched.
 
 _USUALLY_IGNORED = ("node_modules", ".venv")
 _MAX_FILES = 500_000
@@ -34,7 +34,7 @@ _CHUNK = 64 * 1024  # As much as ripgrep looks through for a NUL before it shows
 _MAX_SNIFFED_BYTES = 4 * 2**20
 _MARGIN = 4000  # Kept on each side of a match in a long line, so that a secret near it is masked whole.
 _MAX_LINE_SIZE = 8 * 2**20  # Held in memory at once.
-_MAX_LINE_SECONDS = 2  # An interrupt has to wait for it.
+_MAX_LINE_SECONDS = 2  # For matching one line, which an interrupt has to wait for.
 _MAX_CHUNK_SECONDS = 0.02
 
 _RIPGREP = (
@@ -45,7 +45,7 @@ _RIPGREP = (
 # A file's name, the line's number, and a dash for context. A match has a column, unless that is unknown.
 _RECORD = re.compile(rb"\./([^\0]+)\0(\d+)(?:(-)|:(?:(\d+):)?)")
 _REMARK = re.compile(rb"(?s)--\r?|.*: (WARNING: stopped searching binary file|binary file matches) .*")
-# Ripgrep may match any other pattern only in valid UTF-8: it can have a wildcard, or be left to PCRE2.
+# Patterns that ripgrep matches in raw bytes. Any other may need valid UTF-8, for a wildcard or for PCRE2.
 _PLAIN_PATTERN = r"""(?a)(?:[\w "'<>/:;=,|^$#@!-]|\\[][b.()])+"""
 _ESCAPED_AS_LATIN1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
 _SEES_PAST_ITS_LINE = re.compile(r"\(\?<?!|[*+?}]\+|\(\?>")
@@ -61,15 +61,15 @@ class Query(NamedTuple):
 
     @property
     def reads_latin1(self) -> bool:
-        """In a file that is not UTF-8. For other patterns, what is invalid there need only fit a wildcard."""
+        """Whether the pattern's non-ASCII text is all Latin-1, which is then tried on non-UTF-8 files."""
         return "\x7f" < max(self.pattern, default="") <= "\xff"
 
 
 class Line(NamedTuple):
     name: str
     number: int
-    text: str  # Of a long line, only the part around the match.
-    column: int | None  # Where the match starts in that. None for a line of context.
+    text: str  # A long line is cut to the part around the match.
+    column: int | None  # Where the match starts in `text`. None for a line of context.
 
 
 Take = Callable[[Line], bool]
@@ -92,7 +92,7 @@ class Searcher:
         self._rules = None if everything else _rules_for(folder, root if self._is_foreign else None)
 
     async def files(self, keep: Keep) -> list[str]:
-        """With the symbolic links, which are not followed."""
+        """The sorted paths that `keep` accepts. Symbolic links are listed, but not followed."""
         walked, tracked = await asyncio.gather(
             in_thread(lambda stop: [*islice(self._walk(keep, stop), _MAX_FILES)]),
             asyncio.to_thread(self._tracked_but_ignored, keep),
@@ -124,13 +124,13 @@ class Searcher:
             entries.pop(".git", None)
             for name, entry in entries.items():
                 if entry.is_dir(follow_symlinks=False):
-                    if not (rules and verdict(f"{entry.path}/", rules)):
+                    if not (rules and ignored_by(f"{entry.path}/", rules)):
                         pending.append((f"{folder}{name}/", rules))
                 elif (entry.is_symlink() or entry.is_file()) and keep(folder + name):
-                    yield from () if rules and verdict(entry.path, rules) else (folder + name,)
+                    yield from () if rules and ignored_by(entry.path, rules) else (folder + name,)
 
     def _tracked_but_ignored(self, keep: Keep) -> list[str]:
-        """They are part of the project, but a walk that obeys the ignore rules misses them."""
+        """Tracked files are part of the project, but a walk misses those that match an ignore rule."""
         if self._rules is None or not self._is_in_repository:
             return []
         listed = query_git(self.folder, self._root, "ls-files", "-z", "--cached", "-i", "--exclude-standard")
@@ -164,8 +164,8 @@ class Searcher:
         def take_record(encoding: str, record: bytes) -> bool:
             if not ((head := _RECORD.match(record)) and is_wanted(name := os.fsdecode(head[1]), encoding)):
                 return True
-            data = record[head.end() :].removeprefix(codecs.BOM_UTF8 * (head[2] == b"1"))
-            start = int(head[4] or 1) - 1  # It is past the end of a line that was cut before its match.
+            data = record[head.end() :].removeprefix(codecs.BOM_UTF8 if head[2] == b"1" else b"")
+            start = int(head[4] or 1) - 1  # Past the end of `data` if the line was cut before its match.
             column = (
                 None if head[3] else len(data[: start if start <= len(data) else 0].decode(errors="replace"))
             )
@@ -207,7 +207,7 @@ class Searcher:
         self.met_unreadable |= status not in (0, 1)
 
     async def _scan(self, query: Query, keep: Keep, take: Take, names: list[str]) -> None:
-        """What ripgrep would find."""
+        """Find in Python what ripgrep would find."""
 
         def scan(stop: threading.Event) -> None:
             compiled = compile_search(query.pattern, ignore_case=query.ignore_case)
@@ -223,7 +223,7 @@ class Searcher:
                 except TimeoutError:
                     raise ToolError("The pattern is too slow to match.", "Simplify it.") from None
                 except OSError as error:
-                    self.met_unreadable |= error.errno != errno.ELOOP  # That is a link.
+                    self.met_unreadable |= error.errno != errno.ELOOP  # ELOOP only means a symbolic link.
 
         await in_thread(scan)
 
@@ -234,18 +234,18 @@ async def list_files(root: Path) -> list[str]:
 
 
 def is_ignored(folder: Path) -> bool:
-    """Whether it is itself ignored, or lies in a folder that is."""
+    """Whether `folder` is ignored, or lies in a folder that is."""
     return _rules_for(folder) is None
 
 
 def _rules_for(folder: Path, top: Path | None = None) -> list[RuleFile] | None:
-    """Those from `top` down, by default the top of its repository. None if they ignore the folder itself."""
+    """The ignore rules from `top`, or the repository's top, down to `folder`. None if `folder` is ignored."""
     outer = [] if top else repository_rules(Path(folder.anchor))
     top = top or repository_root(folder) or Path(folder.anchor)
     rules = _with_rules_of(top, outer)
     for name in folder.relative_to(top).parts:
         top /= name
-        if verdict(f"{top}/", rules, default=name in _USUALLY_IGNORED):
+        if ignored_by(f"{top}/", rules, default=name in _USUALLY_IGNORED):
             return None
         earlier, rules = len(rules), _with_rules_of(top, rules)
         if [each.lines for each in rules[earlier:]] == [["*"]]:  # As virtual environments and caches have.
@@ -254,7 +254,7 @@ def _rules_for(folder: Path, top: Path | None = None) -> list[RuleFile] | None:
 
 
 def _with_rules_of(folder: Path, outer: list[RuleFile]) -> list[RuleFile]:
-    """Rules from above do not reach into a repository."""
+    """`outer` plus the folder's own rules. Outer rules do not reach into a nested repository."""
     if os.path.exists(folder / ".git"):
         outer = repository_rules(folder)
     return [*outer, *read_rules(folder / ".gitignore", folder)]
@@ -262,7 +262,8 @@ def _with_rules_of(folder: Path, outer: list[RuleFile]) -> list[RuleFile]:
 
 def _is_utf8(path: str) -> bool:
     with suppress(OSError, ToolError, UnicodeDecodeError), open_regular(Path(path)) as file:
-        codecs.getincrementaldecoder("utf-8")().decode(file.read(_MAX_SNIFFED_BYTES))  # It may end in half.
+        # Incremental, since the read may end in the middle of a character.
+        codecs.getincrementaldecoder("utf-8")().decode(file.read(_MAX_SNIFFED_BYTES))
         return True
     return False
 
@@ -297,7 +298,7 @@ def _decoded(file: BinaryIO, query: Query) -> Iterator[str]:
     data = file.read(_CHUNK).removeprefix(codecs.BOM_UTF8)
     if data.startswith(UTF16_MARKS):
         file.seek(0)
-        # For every file, this wrapper would make a search half as slow again.
+        # Used for every file, this wrapper would slow a search by half.
         with io.TextIOWrapper(file, "utf-16", "replace", newline="\n") as wide:
             while (text := wide.read(_CHUNK)) and (query.in_binary or "\0" not in text):
                 yield text + wide.readline(_MAX_LINE_SIZE)
@@ -337,7 +338,7 @@ def _may_match(chunk: str, search: _Search, query: Query) -> bool:
     """Most chunks have no match, and one search of all their lines is far quicker than one for each."""
     try:
         return bool(_SEES_PAST_ITS_LINE.search(query.pattern) or search(chunk, _MAX_CHUNK_SECONDS))
-    except TimeoutError:  # Not so for a pattern such as `[\w\s]+;`, which runs on over the line breaks.
+    except TimeoutError:  # A pattern such as `[\w\s]+;` is slower this way, as it runs over line breaks.
         return True
 
 

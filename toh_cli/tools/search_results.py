@@ -33,7 +33,7 @@ _SKIPPED_TIMEOUT = 1  # Ignored folders can be huge, and finding nothing must st
 _BETWEEN_GLOBS = r",(?![^{]*\}|[^[]*\]) *| +(?=!)"
 _FROM_OUTSIDE = ("/", "~/", "../")
 # The characters to escape in pasted code. The group is regex syntax to keep, such as `.*`, `\w+` or `(a|b)`.
-_SIGN_IN_CODE = r"((?:\\.|\.)[*+?]?|\((?:\?[a-z]+|[^()]*\|[^()]*)\)\??)|[][()*+?]|\$(?=[\w{(])"
+_METACHARACTER = r"((?:\\.|\.)[*+?]?|\((?:\?[a-z]+|[^()]*\|[^()]*)\)\??)|[][()*+?]|\$(?=[\w{(])"
 # Why a pattern may not mean what the model thinks.
 _PATTERN_NOTES = {
     r"(?<!\\)\\([nrR]|x0[aAdD])": "[A pattern cannot match a line break, nor the CR of a CRLF.]",
@@ -85,7 +85,7 @@ async def grep(context: ToolContext, start: str, query: Query) -> ToolResult:
 
     @cache
     def is_shown(name: str) -> bool:
-        """Nothing is said of a match in another file, since even a count would tell of a secret."""
+        """Whether a match in this file may be reported. Even a count of the others could reveal a secret."""
         return context.permissions.shows_hit(real_path(folder / name), path)
 
     def take(line: Line) -> bool:
@@ -128,8 +128,8 @@ async def grep(context: ToolContext, start: str, query: Query) -> ToolResult:
 
 
 async def _search_as_meant(pattern: str, finds: Callable[[str], Awaitable[bool]]) -> str:
-    """Models paste code, such as `Get(` or `list[str]`. Returns it escaped, if only that finds something."""
-    escaped, failure = re.sub(_SIGN_IN_CODE, lambda sign: sign[1] or f"\\{sign[0]}", pattern), None
+    """Retry with pasted code such as `Get(` escaped. Returns the escaped pattern if only that one matches."""
+    escaped, failure = re.sub(_METACHARACTER, lambda found: found[1] or f"\\{found[0]}", pattern), None
     try:
         if await finds(pattern):
             return ""
@@ -145,7 +145,7 @@ async def _search_as_meant(pattern: str, finds: Callable[[str], Awaitable[bool]]
 
 def _format(lines: list[Line], folder: Path, context: ToolContext, *, has_context: bool) -> Iterator[str]:
     redact, previous = context.redactor.redact, None
-    masked = redact("\n".join(printable(line.text) for line in lines))  # Together, for a key's several lines.
+    masked = redact("\n".join(printable(line.text) for line in lines))  # Together: a key can span lines.
     for line, text in zip(lines, masked.split("\n"), strict=False):
         if has_context and previous not in (None, (line.name, line.number - 1)):
             yield "--"
@@ -158,7 +158,7 @@ def _format(lines: list[Line], folder: Path, context: ToolContext, *, has_contex
 
 
 def _label(path: Path, context: ToolContext) -> str:
-    """On one line, or its end would pass for another file's name."""
+    """A path on one line. After a line break, its end would pass for another file's name."""
     return context.workspace.label(path).replace("\n", "\\n")
 
 
@@ -206,7 +206,7 @@ def _split_glob(context: ToolContext, path: str, glob: str) -> tuple[str, str]:
 
 
 def _glob_filter(glob: str, folder: Path, context: ToolContext) -> Keep:
-    """For names below `folder`. Models write a glob from there or from the workspace, so either will do."""
+    """A filter for names below `folder`. The glob may be relative to `folder` or to the workspace."""
     glob, label = as_typed(glob), as_typed(context.workspace.label(folder))
     prefix, parts = "" if label == "." else f"{label}/", re.split(_BETWEEN_GLOBS, glob)
     unwanted = _with_required_text(part[1:] for part in parts if part.startswith("!"))
@@ -236,12 +236,12 @@ async def _skipped(
     search_all: Callable[[Searcher, Keep], Awaitable[object]],
     keep_link: Keep,
 ) -> list[str]:
-    """Why a search may have found nothing. `search_all` reports each match that may be named."""
+    """Notes on why a search found nothing. `search_all` repeats the search, and reports each file found."""
     folder, permissions = searcher.folder, context.permissions
     matching, links = set[str](), list[str]()
 
     def found(name: str) -> bool:
-        if "__pycache__/" not in name:  # It only repeats the source.
+        if "__pycache__/" not in name:  # Bytecode only repeats the source.
             matching.add(name)
         return len(matching) < _MAX_HITS
 
@@ -255,7 +255,7 @@ async def _skipped(
         return not is_private and (os.path.isdir(target) or keep_link(name))
 
     unseen = f"links and {kinds}"
-    if not ((folder / ".git").exists() and is_large_repository(folder)):  # There a look would time out.
+    if not ((folder / ".git").exists() and is_large_repository(folder)):  # A large one would only time out.
         with suppress(TimeoutError, ToolError):
             async with asyncio.timeout(_SKIPPED_TIMEOUT):
                 links, unseen = await searcher.files(leads_out), kinds
@@ -272,7 +272,7 @@ async def _skipped(
 
 
 def _has_unsearched_secrets(folder: Path, context: ToolContext, passes_glob: Keep) -> bool:
-    """Going by their names alone, so that the answer says nothing of what they hold."""
+    """Judged by file names alone, so that the answer reveals nothing of their content."""
     permissions = context.permissions
     return any(
         passes_glob(str(file.relative_to(folder)))
@@ -283,5 +283,5 @@ def _has_unsearched_secrets(folder: Path, context: ToolContext, passes_glob: Kee
 
 
 def _nearest_the_top(names: list[str], count: int) -> list[str]:
-    """Those say the most about a project."""
+    """The `count` shallowest paths, which say the most about a project."""
     return sorted(names, key=lambda name: (name.count("/"), name))[:count]

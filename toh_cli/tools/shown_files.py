@@ -17,7 +17,7 @@ _MAX_FILES = 100
 
 
 class PrintedFiles:
-    """Those that a command may print, or write from a here-document."""
+    """The files that a command may print, or write from a here-document."""
 
     def __init__(self, command: str, context: ToolContext) -> None:
         self._command = command
@@ -28,14 +28,14 @@ class PrintedFiles:
                     self._paths.append(context.resolve(str(name)))
 
     def seen_in(self, output: str) -> dict[str, str]:
-        """Digests, by real path. The text must be there as it is now, so a cut or a mask rules it out."""
+        """The digests, by real path, of the files that `output` shows whole, uncut and unmasked."""
         seen, output, start = {}, output.replace("\ufeff", ""), "\n"
         for path in self._paths:
             with suppress(OSError, ToolError, UnicodeError):
                 with open_regular(path) as file:
                     data = file.read(2 * MAX_OUTPUT_BYTES)
-                # After a file that lacks its last break, what is printed next goes on in the same line.
-                end = "\n" * data.endswith(b"\n")
+                # After a file with no final newline, the next file starts on the same line.
+                end = "\n" if data.endswith(b"\n") else ""
                 text = start + data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n") + end
                 is_shown, start = any(text in f"\n{view}\n" for view in self._views(output)), end
                 if is_shown and len(data) < 2 * MAX_OUTPUT_BYTES:

@@ -17,7 +17,7 @@ RunSubagent = Callable[[str, Subagent | None, str, ToolContext], Awaitable[TurnR
 
 
 class SubagentInfo(NamedTuple):
-    id: str  # That of its `task` call.
+    id: str  # The id of its `task` call.
     prompt: str
     messages: list[Message]  # Its conversation so far.
 
@@ -63,13 +63,13 @@ class TaskTool(Tool[TaskArguments]):
             )
         default = self._full_name(self._model_for(subagent, self._own_model)) if subagent else self._own_model
         model = self._full_name(arguments.model or default)
-        if model not in self._models and model_family(arguments.model or ""):  # Models have learned these.
+        if model not in self._models and model_family(arguments.model or ""):  # A habit such as "sonnet".
             model = default
         if model not in (self._own_model, default, *self._models):
             reason = f"the user has not allowed {model} for subagents"
             raise ToolDenied(f"PERMISSION_DENIED: {reason}.", "Leave `model` out.")
         result = await self._run_subagent(arguments.prompt, subagent, model, context)
-        if result.error and result.error.reason == "ABORTED":  # This one alone, or the call would have ended.
+        if result.error and result.error.reason == "ABORTED":  # Only the subagent was stopped, not the turn.
             raise ToolError("The user stopped this subagent.", "Do not start it again unless they ask.")
         if result.error:
             raise ToolError(f"The subagent did not finish. {result.error.reason}: {result.error.message}")

@@ -28,12 +28,12 @@ def name_in_tmp(path: Path) -> str:
 
 
 def is_free_in_tmp(path: Path) -> bool:
-    """Whether its entry of the real /tmp is nobody's yet. Programs keep settings in hidden ones."""
+    """Whether `path` is under an unused name in the real /tmp. Hidden names are left to other programs."""
     return name_in_tmp(path)[:1] not in ("", ".") and not os.path.lexists(TMP / name_in_tmp(path))
 
 
 def _remove_folder(top: Path) -> None:
-    """With the folders in it that may not be written, as Go makes them."""
+    """Remove a tree, even one with read-only folders such as Go makes."""
     from shutil import rmtree
 
     for parent, names, _ in os.walk(top):
@@ -46,7 +46,7 @@ def _remove_folder(top: Path) -> None:
 class TempFolder:
     def __init__(self) -> None:
         self.shared: set[str] = set()  # The entries of the real /tmp that calls outside the sandbox made.
-        self.mounted: set[str] = set()  # Those that are only mount points here, such as a workspace in /tmp.
+        self.mounted: set[str] = set()  # The entries that are only mount points, such as a workspace in /tmp.
         self._path: Path | None = None
         self._lock = threading.Lock()
 
@@ -64,7 +64,7 @@ class TempFolder:
             return self._path
 
     def keep(self) -> Path:
-        """Leave it in place for a job that runs on. Returns its parent."""
+        """Leave the folder in place for a job that outlives toh. Returns its parent."""
         parent = self.path.parent
         self._remove.detach()
         return parent
@@ -94,22 +94,22 @@ class TempFolder:
         return TMP / path.relative_to(self.path) if is_inside else path
 
     def variable(self, *, is_private: bool) -> str:
-        """`TMPDIR`, outside the sandbox."""
+        """The value of `TMPDIR` for a command outside the sandbox."""
         own = os.environ.get("TMPDIR") or str(TMP)
         if IS_MOUNTED and Path(own) == TMP:
             return str(TMP)
         return str(self.path) if is_private or self._path else own
 
     def share(self, path: Path) -> None:
-        """Take in a file that is about to be written in the real /tmp, unless its folder is another's."""
+        """Add a file about to be written in the real /tmp to `shared`, unless its folder is another's."""
         if (name := name_in_tmp(path)) and (path.parent == TMP or not os.path.lexists(TMP / name)):
             self.shared.add(name)
 
     @contextmanager
     def outside_sandbox(self, command: str) -> Iterator[list[str]]:
-        """Link the files into the real /tmp while a command runs there, and take in those that it makes.
+        """Link the files into the real /tmp while a command runs there, and add those it makes to `shared`.
 
-        Gives the names that the command mentions and that the real /tmp has other files for.
+        Yields the names in `command` that could not be linked, since the real /tmp has other files by them.
         """
         mentioned = set(re.findall(r"(?:/tmp|\$\{?TMPDIR\}?)[\"']?/[\"']?(\w[\w.@+-]*)", command))
         if not IS_MOUNTED or not (mentioned or self._path):

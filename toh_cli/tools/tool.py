@@ -64,7 +64,7 @@ class ToolContext(Struct, kw_only=True):
     sees_images: bool = False
     output_limit: int = MAX_OUTPUT_BYTES
     started: float = 0.0  # When it began, plus the time spent waiting for the user.
-    is_waiting: bool = False  # For permission, so nothing has been done yet.
+    is_waiting: bool = False  # Waiting for the user's permission or answer, so nothing has been done yet.
     can_background: bool = True  # False for a command whose exit status is what counts.
     partial_output: str = ""  # What an interrupted call had printed.
     saved_output: Path | None = None  # Where `show` has put what did not fit.
@@ -99,7 +99,7 @@ class ToolContext(Struct, kw_only=True):
         return place
 
     def _is_in_real_tmp(self, path: Path, may_create: bool) -> bool:
-        """What only the real /tmp has is meant as it is, except a new file that happens to have its name."""
+        """Whether `path` means the real /tmp: its entry exists there, and is not a clash with a new file."""
         name, policy = name_in_tmp(path), self.permissions.policy
         places = (*policy.tops, *policy.readable, *self.permissions.named_places())
         if TMP in policy.tops or (name and name in map(name_in_tmp, places)):
@@ -120,7 +120,7 @@ class ToolContext(Struct, kw_only=True):
         return await self.wait_for_user(self.permissions.require(request, self.emit))
 
     async def wait_for_user(self, asking: Awaitable[T]) -> T:
-        """For before the call has done anything, which an interruption then says."""
+        """Await the user before the call acts. If interrupted here, the call reports that it did nothing."""
         self.is_waiting = True
         response = await self._untimed(asking)
         self.is_waiting = False
@@ -185,7 +185,7 @@ class Tool(ABC, Generic[Arguments]):
     result_view: Literal["folded", "text", "markdown"] = "folded"
     is_listed = True  # Whether requests describe it. If not, it can still be called.
     concurrent = False  # Whether adjacent calls to such tools can run side by side.
-    changes_files = False  # Whether it can. If so, it awaits `context.before_change` first.
+    changes_files = False  # A tool that sets this awaits `context.before_change` before it changes a file.
 
     @abstractmethod
     async def run(self, arguments: Arguments, context: ToolContext) -> ToolResult:
@@ -203,7 +203,7 @@ class Tool(ABC, Generic[Arguments]):
 
     @classmethod
     def kind_of(cls, arguments: Json) -> ToolKind:
-        """Of one call, for a tool that does several things."""
+        """The kind of one call, for a tool that does several things."""
         return cls.kind
 
     @classmethod
@@ -223,7 +223,7 @@ def json_schema(arguments: type) -> Json:
 
 
 def _compact(schema: Json) -> Json:
-    """Without a default or the option of null: to leave the argument out means the same."""
+    """`schema` without a default or a null option, since leaving the argument out means the same."""
     options = [option for option in schema.get("anyOf", ()) if option != {"type": "null"}]
     compact = {key: value for key, value in schema.items() if key not in ("default", "anyOf")}
     return compact | (options[0] if len(options) == 1 else {"anyOf": options} if options else {})

@@ -44,7 +44,7 @@ _IN_PARENTS = """
     .tool-versions .python-version .node-version .nvmrc .ruby-version .editorconfig rust-toolchain.toml
     .cargo/config.toml node_modules
 """
-# These name where the user has been, or keeps settings and logins.
+# Variables that name where the user has been, or where settings and logins are kept.
 _PERSONAL_VARIABLE = (
     r"(?i)_|(OLD)?PWD|CDPATH|INIT_CWD|(BASH_)?ENV|ZDOTDIR|MAIL|TE?MP(DIR)?|XDG_\w+_(HOME|DIR)|\w*HIST\w*"
     r"|(TOH|DIRENV|SSH|TMUX|DBUS|DOCKER|GH|AZURE|CODEX|CLAUDE)(_\w*)?|CLOUDSDK_CONFIG|AWS_CONFIG_FILE"
@@ -70,7 +70,7 @@ def user_cache() -> Path:
 
 
 def import_folders(main: Path, root: Path) -> Iterator[str]:
-    """Those that installers have added to the Pythons on PATH, and to the project's own."""
+    """The import paths that installers have added to the Pythons on PATH, and to the project's own."""
     prefixes = [Path(folder).parent for folder in os.get_exec_path()]
     for folder in {main, Project.of(root).main_folder}:
         prefixes += (marker.parent for marker in folder.glob("*/pyvenv.cfg"))
@@ -82,7 +82,7 @@ def import_folders(main: Path, root: Path) -> Iterator[str]:
 
 
 def is_too_broad(folder: Path) -> bool:
-    """Whether a folder holds much besides what it was named for."""
+    """Whether `folder` is a general place, such as /tmp, a home or ~/.config, and not one tool's."""
     if re.fullmatch(f"/|{_SHARED_FOLDERS}|{_RUNTIME_FOLDERS}", str(folder)):
         return True
     homes = map(real_path, home_folders())
@@ -90,7 +90,7 @@ def is_too_broad(folder: Path) -> bool:
 
 
 class Visibility:
-    """The places that are shown, as they are now. The model can change `workspace`, so it proves nothing."""
+    """The places that are shown. Nothing in `workspace` adds a place, since the model can change that."""
 
     def __init__(self, workspace: Sequence[Path]) -> None:
         homes = [real_path(home) for home in home_folders()]
@@ -98,8 +98,7 @@ class Visibility:
         go_projects = (home / "go/src" for home in homes if not os.path.exists(home / "go/VERSION"))
         self.hidden = [*homes, *map(real_path, go_projects)]
         self.places: set[Path] = set()  # Real paths.
-        self.named: set[Path] = set()  # The same as programs name them, which can be through links.
-        self.pointed_at: list[Path] = []  # The folders that only a variable shows.
+        self.named: set[Path] = set()  # The places as programs name them, which can be through links.
         self.profiles: set[Path] = set()
         self._workspace = workspace
         for path in (*map(Path, _SYSTEM.split()), *self._toolchains()):
@@ -107,6 +106,7 @@ class Visibility:
         known = set(self.places)
         for path in dict.fromkeys(self._from_variables()):
             self._add(path)
+        # The folders that only an environment variable shows.
         self.pointed_at = [place for place in self.places - known if place.is_dir()]
         for path in self._interpreters():
             self._add(path)
@@ -136,7 +136,7 @@ class Visibility:
     def _toolchains(self) -> Iterator[Path]:
         for home in home_folders():
             yield from (*map(home.joinpath, _IN_HOME.split()), *home.glob("R/*-library"))
-            for folder in _entries(home):  # One that is not listed. A repository of dotfiles is not one.
+            for folder in _entries(home):  # Toolchains that `_IN_HOME` lacks, but no dotfiles repository.
                 is_toolchain = folder.name.startswith(".") and os.path.isdir(folder / "bin")
                 if is_toolchain and not os.path.exists(folder / ".git") and "dotfiles" not in folder.name:
                     yield folder / "bin" if folder.name in (".codex", ".claude", ".docker") else folder

@@ -24,7 +24,7 @@ _PRICE = 0.00075  # US dollars for a call that returns something.
 _MAX_QUERY_LENGTH = 128
 _MAX_URL_LENGTH = 8192
 _RESULTS = 8
-_MAX_RETRIES = 2  # The model is waiting, and can do without.
+_MAX_RETRIES = 2  # Few, since the model is waiting and can go on without the result.
 _TIMEOUT = 60.0
 
 Response = TypeVar("Response")

@@ -47,7 +47,7 @@ _NON_INTERACTIVE = {
     "TERM": "dumb",
     "NO_COLOR": "1",
 }
-# One would send `cd` somewhere other than where it was judged to go; the other names the user's terminal.
+# CDPATH would send `cd` somewhere other than where it was judged to go. GPG_TTY names the user's terminal.
 _UNSET = frozenset({"CDPATH", "GPG_TTY"})
 # Variables that can name code to load, which the model may have written.
 _LOADS_CODE = (
@@ -56,16 +56,14 @@ _LOADS_CODE = (
 
 
 class Workspace:
-    """The folder that the tools work in, and what they keep between calls."""
-
     def __init__(self, root: Path, redactor: Redactor, *, keeps_jobs: bool = False) -> None:
         self.root = real_path(root)
         self.redactor = redactor
         self.watchdog = Watchdog()
         self.jobs = Jobs(outlive_toh=keeps_jobs)
-        self.parent: Workspace | None = None  # A subagent's shares the file trees of this one.
-        self.temp = TempFolder()  # The path policy holds the main agent's.
-        self.told_withheld: set[str] = set()  # The variables and files that the model knows of.
+        self.parent: Workspace | None = None  # Set in a subagent, which shares its trees and sandbox.
+        self.temp = TempFolder()  # A subagent's is unused: the path policy holds the main agent's.
+        self.told_withheld: set[str] = set()  # The withheld variables and files that the model was told of.
         self.variables: dict[str, str] = {}  # What trusted settings and hooks set for commands and hooks.
         self._guarded_files: dict[Path, GuardedFiles] = {}
         self._sandbox: Sandbox | None = None
@@ -79,10 +77,9 @@ class Workspace:
 
     @cached_property
     def import_variables(self) -> dict[str, str]:
-        """For a command in a worktree or an attempt's copy. Not for a hook, since the model writes there."""
+        """Makes commands in a worktree or a copy import its code. Not for hooks: the model writes there."""
         if not (originals or is_within(self.root, worktrees_dir())):
             return {}
-
         return {"PYTHONPATH": path} if (path := python_path_for(self.root)) else {}
 
     @cached_property
@@ -104,7 +101,7 @@ class Workspace:
         return well_formed(relative_if_inside((self.parent or self).temp.as_seen(path), self.root))
 
     def tree(self, root: Path) -> FileTree:
-        """The one list of a folder's paths, for all who would otherwise walk it."""
+        """The shared list of a folder's paths, which spares each user a walk of its own."""
         return self.guarded_files(root).tree
 
     def guarded_files(self, root: Path) -> GuardedFiles:
@@ -120,16 +117,16 @@ class Workspace:
         return self._guarded_files[root]
 
     def secret_files(self, policy: PathPolicy) -> list[Path]:
-        """Those of the repository and the added folders. This blocks, but is cheap after the first call."""
+        """The secret files in the repository and added folders. Blocks, but only the first call is slow."""
         return [file for top in policy.tops for file in self.guarded_files(top).secret_files(policy)]
 
     def environment(self) -> dict[str, str]:
-        """For a child: without toh's keys under any name, and with nothing that waits for a person."""
+        """A child's environment: without toh's keys under any name, and set so that nothing prompts."""
         inherited = {name: value for name, value in self.redactor.environment().items() if name not in _UNSET}
         return inherited | _NON_INTERACTIVE | {"PWD": str(self.root)}
 
     def added_variables(self, *, may_load_code: bool) -> dict[str, str]:
-        """Those of `variables` that a child gets. `may_load_code` if it may run the project's code anyway."""
+        """The `variables` that a child gets. Set `may_load_code` if it may run the project's code anyway."""
         added = {
             name: value
             for name, value in self.variables.items()

@@ -76,7 +76,7 @@ class McpServers:
     async def connect(
         self, servers: Mapping[str, McpSettings], *, retry: bool = True, wait: float | None = None
     ) -> None:
-        """Start them side by side, failed ones too with `retry`, and wait for them `wait` seconds at most."""
+        """Start `servers` concurrently, and wait `wait` seconds at most. `retry` restarts failed ones too."""
         self._wanted = servers
         for server in servers.values():
             self._redactor.add(*server.keys())
@@ -104,7 +104,7 @@ class McpServers:
         await asyncio.gather(*(connection.refresh(*kinds) for connection in self._connections.values()))
 
     def report(self, emit: Emit) -> None:
-        """Each problem gets one notice."""
+        """Emit a notice for each problem that has not been reported yet."""
         for status in self.statuses:
             problems = [f"is not available: {status.error}"] if status.error else []
             if status.state == "starting" and not status.error:
@@ -122,7 +122,7 @@ class McpServers:
 
     @property
     def listing(self) -> object:
-        """Stays equal for as long as `offer` gives the same, and is far faster to compare than to offer."""
+        """A cheap cache key for `offer`: it stays equal for as long as `offer` would return the same."""
         lists = [(each, each.catalog.tools, each.catalog.instructions) for each in self._connections.values()]
         return lists, self._redactor.keys
 
@@ -194,7 +194,7 @@ def _argument_hint(prompt: types.Prompt) -> str:
 
 
 async def _prompt_parts(connection: Connection, prompt: types.Prompt, typed: str) -> list[UserPart]:
-    """`typed` is what follows the command. A prompt without arguments is followed by it."""
+    """`typed` fills the prompt's arguments. If the prompt takes none, `typed` is appended to it."""
     arguments = _arguments(prompt, typed)
     failure = f"Cannot get the prompt {prompt.name}."
     result = await _ask(connection, lambda client: client.get_prompt(prompt.name, arguments), failure)
@@ -217,7 +217,7 @@ async def _prompt_parts(connection: Connection, prompt: types.Prompt, typed: str
 
 
 async def _mentioned_uris(connection: Connection, text: str) -> list[str]:
-    """Each once, and without the punctuation that ends a sentence, unless the server lists it with that."""
+    """The distinct URIs mentioned. Closing punctuation is dropped, unless it is part of a listed URI."""
     uris = []
     for typed in re.findall(_MENTION.format(re.escape(connection.name)), text):
         if (bare := typed.rstrip(CLOSING_PUNCTUATION)) != typed:
@@ -249,7 +249,7 @@ def _arguments(prompt: types.Prompt, typed: str) -> dict[str, str]:
     unnamed = [name for name in names if name not in given]
     if words and names and not unnamed:
         raise _wrong_arguments(prompt, "was given too many arguments")
-    if len(words) > len(unnamed) > 0:  # As it was typed, with its line breaks, where that is possible.
+    if len(words) > len(unnamed) > 0:  # The last argument keeps its spacing and line breaks, if possible.
         rest = words[len(unnamed) - 1 :]
         as_typed = re.search(r"\s+".join(map(re.escape, rest)) + r"\s*$", typed)
         given[unnamed.pop()] = as_typed[0].strip() if as_typed else " ".join(rest)

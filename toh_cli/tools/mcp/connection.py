@@ -41,7 +41,7 @@ _NOT_STREAMABLE = (400, 404, 405)  # How a server with only the SSE transport an
 
 
 class Catalog:
-    """A list is fetched when it is first wanted, and again once the server says that it has changed."""
+    """A server's tools, prompts and resources. Each list is fetched on first use, and again on a change."""
 
     def __init__(self, settings: McpSettings) -> None:
         self.instructions = ""
@@ -53,7 +53,7 @@ class Catalog:
 
     @property
     def tools(self) -> list[types.Tool]:
-        """Those that the settings let through."""
+        """The tools that the settings let through."""
         only, never = self._settings.tools, self._settings.disabled_tools
         return [
             tool
@@ -70,7 +70,7 @@ class Catalog:
         return self._lists["resources"]
 
     async def load(self, client: Client) -> None:
-        """What a turn needs from a server that has just connected."""
+        """Fetch what every turn needs from a server that has just connected: its tools and instructions."""
         self._listed_at = {"tools": self._changes["tools"]}
         await self._fetch(client, "tools")
         self.instructions = (client.instructions or "").strip()
@@ -117,7 +117,7 @@ class Catalog:
         return page | {kind: valid}
 
     async def _fetch(self, client: Client, kind: str) -> None:
-        """In the order of their names, however the server lists them."""
+        """Fetch every page of one list, and sort it so that its order does not depend on the server."""
         cursor = None
         found: dict[str, Any] = {}
         for _ in range(_MAX_PAGES if getattr(client.server_capabilities, kind) is not None else 0):
@@ -148,7 +148,7 @@ def _repaired(entry: Any) -> Any:
 
 
 class Connection:
-    """The package's contexts must be left in the task that entered them, so each run has its own task."""
+    """One server's client. Each run has its own task, since `mcp`'s contexts must exit where they entered."""
 
     def __init__(self, name: str, settings: McpSettings, root: Path, redactor: Redactor) -> None:
         self.name = name
@@ -162,7 +162,7 @@ class Connection:
         self._scope = anyio.CancelScope()
         self._settled = asyncio.Event()
         self._runs: set[asyncio.Task[None]] = set()
-        self._http_status = 0  # Of the last POST, if that failed.
+        self._http_status = 0  # The status of the last POST, if that failed.
 
     async def start(self, *, retry: bool = True) -> None:
         """Connect unless connected. A slow server is waited for once, then goes on starting unwatched."""
@@ -269,7 +269,7 @@ class Connection:
             await anyio.sleep_forever()
 
     async def _record_status(self, response: httpx2.Response) -> None:
-        """The package reports every HTTP error in the same words."""
+        """Keep the status for `_explain`, since `mcp` reports every HTTP error in the same words."""
         if response.request.method == "POST":
             self._http_status = response.status_code if response.is_error else 0
 

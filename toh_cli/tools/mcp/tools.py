@@ -33,13 +33,13 @@ _MAX_IMAGES = 8
 
 _MAX_LISTED_BYTES = 16_000  # About 4,000 tokens in every request.
 _MAX_LISTED_TOOLS = 40
-_MAX_NAMES = 400  # Of one server. A search finds the others.
+_MAX_NAMES = 400  # Listed for each server. `mcp_lookup` finds the others.
 _MAX_MATCHES = 5
 
 
 class RemoteTool(Tool[Json]):
     arguments = Json
-    changes_files = True  # A server's own word that a tool only reads is not worth a lost undo.
+    changes_files = True  # A server's read-only hint is not trusted, since a wrong one would break undo.
 
     def __init__(self, name: str, tool: types.Tool, connection: Connection) -> None:
         self.name = name
@@ -174,7 +174,7 @@ class CallTool(Tool[CallArguments]):
 def offer_tools(tools: Sequence[RemoteTool]) -> tuple[list[Tool[Any]], dict[str, str]]:
     """The tools for a turn's registry, and sections for its system prompt.
 
-    Past the budget the names are in a section, whose changes reach the model without a cache miss.
+    Past the budget, only the names are listed, in a section. A change to a section causes no cache miss.
     """
     size = len(msgspec.json.encode([tool.spec() for tool in tools]))
     are_listed = size <= _MAX_LISTED_BYTES and len(tools) <= _MAX_LISTED_TOOLS

@@ -23,16 +23,16 @@ from toh_cli.core.paths import up_to_repository_root
 from toh_cli.core.secrets import Redactor
 from toh_cli.net import USER_AGENT, proxy_for
 
-# On top of the few that the `mcp` package passes. A server gets any other only by naming it in `env`.
+# Passed on besides the few that the `mcp` package passes. A server gets others only through `env`.
 _INHERITED = (
     r"LANG|LC_\w+|TZ|TMPDIR|XDG_\w+|SSL_CERT_(FILE|DIR)|NODE_EXTRA_CA_CERTS|(?i:(https?|all|no)_proxy)"
 )
 
-_GRACE_SECONDS = 0.5  # Between the end of its input and SIGTERM.
+_GRACE_SECONDS = 0.5  # Between closing a server's stdin and sending SIGTERM.
 
-# The package keeps the process to itself, so the signals come from a watcher in the server's own group.
-# It obeys a named pipe that toh holds open: a line means SIGTERM, and the end SIGKILL.
-# Opening the pipe for writing first keeps the opening for reading from waiting.
+# The `mcp` package hides the process, so the signals come from a watcher in the server's own group.
+# The watcher reads a named pipe that toh holds open: a line means SIGTERM, and end of file SIGKILL.
+# The pipe is first opened for writing, so that opening it for reading does not block.
 _WATCHER_SCRIPT = """
 exec 4<>"$1" 3<"$1" 4>&-; command -p rm -f "$1"; shift
 ( (trap '' TERM; while read -r _; do kill -s TERM -- -$$; done; kill -s KILL -- -$$) <&3 >/dev/null 2>&1 & )
@@ -124,7 +124,7 @@ def server_url(settings: McpSettings) -> str:
 
 
 def http_client(url: str) -> httpx2.AsyncClient:
-    """It has no timeout: its callers keep the time."""
+    """A client with no timeout, since its callers set their own."""
     _, proxy = proxy_for(url) or (None, None)
     transport = httpx2.AsyncHTTPTransport(
         verify=_tls_context(*map(os.environ.get, _CERTIFICATE_VARIABLES)), proxy=proxy
