@@ -7,7 +7,7 @@ from importlib import import_module
 
 from toh_cli.core import __version__ as __version__
 
-TYPE_CHECKING = False  # Importing `typing` would be most of the cost.
+TYPE_CHECKING = False  # Not imported from `typing`, which would be most of this module's import time.
 if TYPE_CHECKING:
     from toh_cli.agent.agent import Agent as Agent
     from toh_cli.agent.agent import run as run
@@ -46,7 +46,7 @@ _EXPORTS = {
 }
 
 
-if not TYPE_CHECKING:  # Or a type checker would accept any name.
+if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any name.
     __all__ = [name for names in _EXPORTS.values() for name in names]
 
     def __getattr__(name: str) -> object:

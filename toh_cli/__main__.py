@@ -12,13 +12,13 @@ _ALLOCATIONS_PER_COLLECTION = 80_000  # More than a one-shot turn makes. The def
 
 def main() -> None:
     status = 1
-    # Registered first, so it runs after every other handler. It spares Python freeing each object in turn.
+    # Registered first, so it runs last. `_exit` skips the slow freeing of every object at shutdown.
     atexit.register(lambda: os._exit(status))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the parent ignores it, every exit status is lost.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-    # Pillow warns about damaged metadata and large images; toh drops the one and refuses the other.
+    # Pillow warns about damaged metadata, which toh drops, and huge images, which toh refuses.
     warnings.filterwarnings("ignore", module=r"PIL\.")
-    # httpx loads its optional command line, with Rich and Pygments, if click is installed, as `mcp` has it.
+    # If click is installed (`mcp` needs it), httpx imports its own CLI, with Rich and Pygments.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]
     _import_msgspec()
 
@@ -32,7 +32,7 @@ def main() -> None:
 
 
 def _import_msgspec() -> None:
-    """It does without typing_extensions, which takes as long to import as ten modules of toh."""
+    """Import msgspec without its optional typing_extensions, as slow to import as ten modules of toh."""
     is_hidden = sys.modules.setdefault("typing_extensions", None) is None  # type: ignore[arg-type]
     import msgspec  # noqa: F401
 

@@ -1,4 +1,4 @@
-"""The agent: toh's Python API, and all that the command line, the chat and the editor protocol drive."""
+"""The agent: toh's Python API, which the command line, the chat and the editor protocol also drive."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ class Agent(BaseAgent):
         """Summarise the older part of the conversation now."""
 
         async def work() -> None:
-            self._place_images()
+            self._choose_image_store()
             route = self._models.route()
             await self._builder.connect_mcp(self._runner.emit)  # The same tools keep the cache warm.
             self._builder.load_hooks()
@@ -177,7 +177,7 @@ class Agent(BaseAgent):
     async def wait_until_idle(self) -> None:
         await self._runner.wait_until_idle()
 
-    # What runs beside the conversation
+    # Jobs and subagents
 
     def jobs(self) -> list[JobInfo]:
         """Every background command that the model has started, running or not."""
@@ -186,14 +186,14 @@ class Agent(BaseAgent):
         ]
 
     async def job_output(self, id: int) -> str:
-        """The end of it, masked. It stays unread for the model. Raises if there is no such job."""
+        """The end of a job's output, masked. It stays unread for the model. Raises for an unknown job."""
         job, redactor = self._find_job(id), self._workspace.result_redactor
         output = job.latest_output(redactor)
         await redactor.update(self._permissions.policy, f"{job.command}\n{job.typed}", output)
         return job.latest_output(redactor)
 
     async def stop_job(self, id: int) -> None:
-        """The model is told at its next step. Raises if there is no such job."""
+        """Stop a job, and tell the model at its next step. Raises for an unknown job."""
         await self._find_job(id).stop()
 
     @property
@@ -205,12 +205,12 @@ class Agent(BaseAgent):
         return self._workspace.jobs.move_to_background()
 
     def subagents(self) -> list[SubagentInfo]:
-        """Those that are running."""
+        """The subagents that are running."""
         running = self._subagents.items()
         return [SubagentInfo(id, prompt, [*child.session.context]) for id, (prompt, child) in running]
 
     def stop_subagent(self, id: str) -> bool:
-        """The turn goes on, and the model is told. False if it is not running."""
+        """Cancel a subagent; the turn goes on, and the model is told. False if it is not running."""
         return id in self._subagents and self._subagents[id][1].cancel()
 
     def shares_folder(self) -> bool:
@@ -226,7 +226,7 @@ class Agent(BaseAgent):
     # The session
 
     def switch_session(self, session: Session, *, as_at_start: bool = False) -> None:
-        """Close the current session, and continue with another: on its model, or as the options say."""
+        """Close this session and continue another, on its own model unless `as_at_start` applies options."""
         self.session.close()
         self.session, self._unsent = session, ()
         (self._models.start_from if as_at_start else self._models.restore)(session.selection)
@@ -240,7 +240,7 @@ class Agent(BaseAgent):
         await asyncio.to_thread(self.session.rewind, turn)
 
     async def switch_branch(self, turn: str) -> None:
-        """Go to the end of a turn, and to plan mode if it ended in that."""
+        """Go to the end of a turn. If that turn ended in plan mode, plan mode is turned on again."""
         await asyncio.to_thread(self.session.switch, turn)
         if was_planning(self.session):
             self.mode = "plan"
@@ -276,7 +276,7 @@ class Agent(BaseAgent):
         self._models.reset_default()
 
     def take_notices(self) -> list[Notice]:
-        """What is wrong with the settings, for a front end that says so before the first turn does."""
+        """Notices about the settings, for a front end that shows them before the first turn would."""
         return self.redactor.redact_content(self._models.take_notices())
 
     @property
@@ -300,7 +300,7 @@ class Agent(BaseAgent):
         return thinking_level(self.route, self._models.selection.thinking)
 
     def set_thinking(self, level: Thinking | None) -> None:
-        """None is the model's default."""
+        """Set the thinking level. None restores the model's default."""
         self._models.set_thinking(level)
 
     @property
@@ -314,7 +314,7 @@ class Agent(BaseAgent):
 
     @property
     def attempts(self) -> int | None:
-        """How many attempts each turn is run as. None works in the workspace itself."""
+        """How many attempts each turn runs. With None, a turn runs directly in the workspace."""
         return self._builder.attempts
 
     @attempts.setter
@@ -347,11 +347,11 @@ class Agent(BaseAgent):
         return [replace(item, name=self.redactor.redact(item.name)) for item in self._extensions.inventory()]
 
     def _reload_extensions(self) -> None:
-        if not self._runner.is_running:  # A running turn keeps what it began with.
+        if not self._runner.is_running:  # A running turn keeps the extensions that it began with.
             self._extensions.reload()
 
     async def mcp_servers(self, emit: Emit | None = None, *, retry: bool = True) -> list[ServerStatus]:
-        """Start them, and list all that they offer. `emit` gets the notices that a turn would otherwise."""
+        """Start the MCP servers, and list what they offer. `emit` gets their notices in place of a turn."""
         if not (self._runner.is_running and self._builder.mcp):  # A running turn must keep its servers.
             self._models.reload_settings()
             await self._builder.connect_mcp(emit, retry=retry, ahead=True)

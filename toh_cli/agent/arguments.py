@@ -112,7 +112,7 @@ def check_prompt(prompt: Prompt, attach: Sequence[str | Path]) -> None:
 
 
 def schema_hook(options: Options) -> Callable[[], Hooks] | None:
-    """What makes each turn's schema check, if there is a schema."""
+    """A factory for each turn's schema check, or None if there is no schema."""
     if (source := options.get("schema")) is None:
         return None
     from toh_cli.agent.schema import Schema, SchemaCheck
@@ -137,7 +137,7 @@ def open_worktree(options: Options) -> Worktree | None:
 
 
 def remove_abandoned_attempts() -> list[str]:
-    """A killed toh leaves its copies behind. Returns notices."""
+    """Delete the workspace copies that a killed toh left behind. Returns notices for the user."""
     if not (os.path.isdir(folder := attempts_dir()) and any(folder.glob("*"))):
         return []
     from toh_cli.agent.attempts.results import remove_abandoned
@@ -146,5 +146,5 @@ def remove_abandoned_attempts() -> list[str]:
 
 
 def open_session(options: Options) -> Session:
-    """Outside an event loop, it can wait a moment for the lock of a toh that was killed."""
+    """Wait briefly for a killed toh's session lock, unless waiting would block an event loop."""
     return session_for(options, lock_timeout=0) if is_in_event_loop() else session_for(options)

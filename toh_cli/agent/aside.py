@@ -21,10 +21,10 @@ _MAX_ATTEMPTS = 2
 
 
 async def answer_aside(turn: TurnContext, question: UserMessage) -> str:
-    """The request extends the conversation's last one, tools included, so that it finds that in the cache."""
+    """Answer a side question. The request repeats the last one, tools included, to hit the prompt cache."""
     if not question.text.strip():
         raise TohError("USAGE", "/btw needs a question.", "Type it after the command.")
-    history = _settled(turn.session.context)
+    history = _answerable(turn.session.context)
     added: list[Message] = [UserMessage((_INSTRUCTION, *question.content))]
     request = Request(system=turn.system, tools=turn.tools.specs, messages=history, purpose="aside")
     known = turn.context_usage()
@@ -43,8 +43,8 @@ async def answer_aside(turn: TurnContext, question: UserMessage) -> str:
     raise failure
 
 
-def _settled(context: Sequence[Message]) -> list[Message]:
-    """A conversation that is in the middle of a step, in a state that a question can follow."""
+def _answerable(context: Sequence[Message]) -> list[Message]:
+    """`context` made valid for a question mid-step: paused replies go, and running calls get a result."""
     messages = [*context]
     while messages and isinstance(last := messages[-1], AssistantMessage) and last.stop == "pause":
         messages.pop()

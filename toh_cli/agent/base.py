@@ -54,7 +54,7 @@ if TYPE_CHECKING:
 
 
 class BaseAgent:
-    """`Agent` adds the methods that programs and front ends call."""
+    """Builds an agent's parts and runs its turns. `Agent` adds the public methods."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class BaseAgent:
         session: Session | None = None,
         **options: Unpack[Options],
     ) -> None:
-        """A wrong option raises here. A front end that has opened the session already gives `session`."""
+        """Raises for a wrong option. A front end that has already opened the session passes `session`."""
         check_options(options)
         arguments.require_exit_statuses()
         arguments.check_functions(approve=approve, answer=answer, review_plan=review_plan)
@@ -138,7 +138,7 @@ class BaseAgent:
         self._runner = Runner(self.redactor)
         self._workspace = Workspace(self.cwd, self.redactor, keeps_jobs=keeps_jobs)
         self._turn: TurnContext | None = None  # While one runs.
-        self._subagents: dict[str, tuple[str, BaseAgent]] = {}  # The running ones and their prompts, by call.
+        self._subagents: dict[str, tuple[str, BaseAgent]] = {}  # (prompt, running child), by call id.
         self._route: Route | None = None
         self._unsent: Sequence[UserPart] = ()  # The last prompt, unless it joined the conversation.
         self._is_steerable = False
@@ -153,9 +153,9 @@ class BaseAgent:
         """Stop the running turn, background commands and MCP servers, and release the session."""
         self._closing = self._closing or asyncio.create_task(self._close())
         try:
-            await asyncio.shield(self._closing)  # Cut short, it would leave the session locked.
+            await asyncio.shield(self._closing)  # An interrupted close would leave the session locked.
         except asyncio.CancelledError:
-            if not self._runner.is_running:  # Or the caller may be the very turn that is waited for.
+            if not self._runner.is_running:  # The caller may be the running turn, and waiting would deadlock.
                 await asyncio.wait([self._closing])
             raise
 
@@ -167,7 +167,7 @@ class BaseAgent:
         await self._release_jobs()
         self._presence.close()
         self.session.close()
-        # Together, since the checkpointer may be waiting for the walk that the workspace ends.
+        # Concurrently: the checkpointer may be waiting on a directory walk that closing the workspace stops.
         await asyncio.gather(self._builder.checkpointer.aclose(), self._workspace.aclose())
         self._temporary_images.close()
         if self._builder.mcp:
@@ -183,7 +183,7 @@ class BaseAgent:
         return self._runner.is_running
 
     async def _release_jobs(self) -> None:
-        """Stop or detach them. The user is told now, and the model if the session is resumed."""
+        """Stop or detach the background jobs. The user is told now, and the model on a resume."""
         hint = Hint() if self.options.get("keep_jobs") else suggest("{} leaves jobs running.", "--keep-jobs")
         for report in (reports := await self._workspace.release_jobs()):
             self._runner.emit(Notice(report, hint))
@@ -191,7 +191,7 @@ class BaseAgent:
             with suppress(TohError):  # A full disk must not keep the agent from closing.
                 self.session.append(self._message([Note(f"[toh exited here. {' '.join(reports)}]")]))
 
-    # What a turn can change too
+    # State that a turn can also change
 
     @property
     def mode(self) -> AgentMode:
@@ -204,7 +204,7 @@ class BaseAgent:
         self._permissions.chosen_mode = mode
 
     def _resume_planning(self) -> None:
-        """A session that was left without an approved plan goes on planning, if somebody can approve one."""
+        """Resume plan mode in a session that was left in it, if a front end can approve a plan."""
         if self._builder.review_plan and not self.options.get("mode") and was_planning(self.session):
             self.mode = "plan"
 
@@ -219,15 +219,15 @@ class BaseAgent:
 
     @contextmanager
     def using_model(self, reference: str) -> Iterator[None]:
-        """Switch model for a while. A bare id names a model of the provider in use."""
-        own, session = self._models.selection, self.session
-        self._models.select(reference if "/" in reference else f"{own.provider}/{reference}")
+        """Use another model inside the block. A bare id names a model of the current provider."""
+        previous, session = self._models.selection, self.session
+        self._models.select(reference if "/" in reference else f"{previous.provider}/{reference}")
         try:
             yield
         finally:
-            self._models.restore(own)
-            if session.selection not in (None, own):  # Or the session would resume with the other.
-                session.append(own)
+            self._models.restore(previous)
+            if session.selection not in (None, previous):  # A resume must not use the temporary model.
+                session.append(previous)
 
     async def attach_resources(self, typed: str) -> list[UserPart]:
         """The MCP resources that the user's own words mention as `@SERVER:URI`, to go with their prompt."""
@@ -249,7 +249,7 @@ class BaseAgent:
         )
 
     async def _run_prompt(self, prompt: Prompt, attach: Sequence[str | Path]) -> None:
-        self._place_images()
+        self._choose_image_store()
         deny = self.options.get("deny") or ()
         if isinstance(prompt, str):
             parts = await prompt_parts(prompt, self.cwd, attach, deny) + await self.attach_resources(prompt)
@@ -306,7 +306,7 @@ class BaseAgent:
             raise _approval_needed(blocked)
 
     def _find_command(self, parts: Sequence[UserPart], settings: ExitStack) -> Invocation | None:
-        """Its model and its allowed tools hold until `settings` closes."""
+        """The `/command` in the prompt, if any. Its model and allow rules apply until `settings` closes."""
         from toh_cli.agent.commands import Invocation
 
         if invocation := Invocation.find(parts, self._extensions.resources, self.cwd):
@@ -316,12 +316,12 @@ class BaseAgent:
             settings.enter_context(self._permissions.allowing(invocation.allow_rules(self.cwd)))
         return invocation
 
-    def _place_images(self) -> None:
+    def _choose_image_store(self) -> None:
         if not self.session.log:
             self._temporary_images.use()
 
     async def _preflight(self, parts: Sequence[UserPart]) -> Route:
-        """Fail now for whatever can be known before a request, while nothing has been stored."""
+        """Raise any error that can be found before a request, while nothing has been stored yet."""
         self._route = route = self._models.route()
         self._presence.announce()
         self._permissions.reload_deny_rules()
@@ -361,7 +361,7 @@ class BaseAgent:
             finally:
                 self._subagents.pop(context.call.id, None)
                 self.session.append(UsageRecord.of(child.session))
-            context.partial_output = result.text  # In case of an interrupt while its jobs are stopped.
+            context.partial_output = result.text  # Kept if an interrupt comes while the child's jobs stop.
             return result
 
     async def _report_result(self, error: Exception | None) -> TurnResult:
@@ -380,7 +380,7 @@ class BaseAgent:
                     await hook.after_turn(turn)
                 except Exception as hook_error:
                     error = error or hook_error
-                except asyncio.CancelledError:  # From a task of its own. The other hooks must still run.
+                except asyncio.CancelledError:  # From a task that the hook awaited. Later hooks still run.
                     error = error or TohError("ABORTED", "Interrupted.")
         while turn and route and route.reference in turn.model.fallbacks:
             route = turn.model.fallbacks[route.reference]
@@ -400,7 +400,7 @@ class BaseAgent:
     # Side questions
 
     async def _run_aside(self, parts: Sequence[UserPart]) -> None:
-        """`/btw` as a prompt. It is no turn of the conversation, so only a prompt hook takes part."""
+        """Run a prompt that starts with `/btw`. It adds no turn, so only the user's prompt hooks run."""
         self._is_steerable = False
         if self.options.get("check") or self._builder.schema_hook:  # Neither would be enforced.
             hint = "To send it as an ordinary prompt, start it with a space."
@@ -414,17 +414,17 @@ class BaseAgent:
     async def _answer_aside(self, turn: TurnContext, parts: Sequence[UserPart]) -> str:
         from toh_cli.agent.aside import answer_aside
 
-        self._place_images()
+        self._choose_image_store()
         if not self._turn:
             self._builder.load_hooks()
-        if hooks := self._builder.command_hooks:  # One may be there to keep some text from the provider.
+        if hooks := self._builder.command_hooks:  # A hook may exist to keep some text from the provider.
             parts = [*parts, *await hooks.review_message(turn, self._message(parts))]
         with self._recording_cost(turn.model.tracker):
             return await answer_aside(turn, self._message(parts))
 
     @contextmanager
     def _recording_cost(self, tracker: UsageTracker) -> Iterator[None]:
-        """Around requests whose replies are not stored."""
+        """Log the cost of the requests made inside the block, whose replies are not stored."""
         session = self.session
         try:
             yield

@@ -36,7 +36,7 @@ from toh_cli.tools.bash import BashTool
 from toh_cli.tools.output import clip_line
 from toh_cli.tools.registry import ToolRegistry
 
-_MAX_RETURNS = 3  # How often a failure goes back to the model.
+_MAX_FIX_ROUNDS = 3  # How often a failure goes back to the model.
 _OUTPUT_BYTES = 10_000
 _FAILURE_LINE = re.compile(r"FAIL|ERROR|[eE]rror\b|Exception\b|panic|not ok|[✕✗●]")
 _MAX_FAILURE_LINES = 20
@@ -45,12 +45,12 @@ _TESTS = re.compile(
     r"(^|/)(?i:tests?|specs?|__tests__|__snapshots__|__mocks__|testdata|e2e|cypress|.*\.tests)/"
     r"|(^|/)(test_[^/]*|tests?\.\w+|[^/]*([._-](test|spec|cy|unittest)|[a-z](Tests?|Spec))\.\w+)$"
 )
-# These change how the existing tests run even when they are new.
+# Files that change how the existing tests run, even when the file is new.
 _TEST_SETTINGS = re.compile(
     r"(^|/)(conftest\.py|\.?pytest\.(ini|toml)|tox\.(ini|toml)|noxfile\.py|\.coveragerc|\.rspec|\.mocharc.*"
     r"|phpunit\.xml.*|nextest\.toml|(jest|vitest|playwright|cypress|karma|ava)\.(conf|setup|workspace).*)$"
 )
-# These can hold the settings of tests, or the command that runs them.
+# Files that can hold test settings, or the command that runs the tests.
 _PROJECT_SETTINGS = re.compile(
     r"(^|/)(pyproject\.toml|setup\.cfg|package\.json|vite\.config\.\w+|deno\.jsonc?|(GNUm|[Mm])akefile"
     r"|[Jj]ustfile|Rakefile|Cargo\.toml|pom\.xml|build\.gradle(\.kts)?|CMakeLists\.txt)$"
@@ -60,7 +60,7 @@ _PROGRAMS = (
     r"""(?:^|[;&|(\n])\s*(?:\w+=\S*\s+)*(?:\S*(?:sh|python[\d.]*|node)\s+(?:-\S+\s+)*)?["']?([\w./-]+)"""
 )
 
-_Changes = dict[bytes, Change | Uncovered]  # The first to each file.
+_Changes = dict[bytes, Change | Uncovered]  # The first change to each file, by path.
 
 
 class Check(Hooks):
@@ -71,14 +71,14 @@ class Check(Hooks):
     def __init__(
         self, command: str, timeout: float, checkpointer: Checkpointer, *, is_required: bool
     ) -> None:
-        """Unless it `is_required`, it applies only to a turn that changes files."""
+        """Without `is_required`, the check applies only to a turn that changes files."""
         self._command = command
         self._timeout = timeout
         self._checkpointer = checkpointer
         self._is_required = is_required
         self._denied: DeniedFiles | None = None  # If there are deny rules.
         self.runs = 0
-        self.printed = ""  # By the last run, without the notes for the model.
+        self.printed = ""  # The last run's output, without the notes for the model.
         self._has_passed = False
 
     async def before_prompt(self, turn: TurnContext, prompt: UserMessage) -> UserMessage | None:
@@ -96,23 +96,23 @@ class Check(Hooks):
     async def after_step(self, turn: TurnContext) -> None:
         is_touched = await asyncio.to_thread(self._denied.are_touched) if self._denied else False
         if is_touched:
-            await self._record_denied(turn, await self._changed_files(turn))  # Now: toh could be killed.
+            await self._record_denied(turn, await self._changed_files(turn))  # In case toh is killed.
 
     async def before_stop(self, turn: TurnContext, answer: AssistantMessage) -> str | None:
-        if turn.permissions.is_planning:  # The check may write, and the model could mend nothing.
+        if turn.permissions.is_planning:  # The check may write files, and the model could fix nothing.
             return None
         if not (self._is_required or await self._checkpointer.has_changes(turn)):
             return None
         if not (failure := await self.run(turn, turn.emit)):
             return None
-        if self.runs > _MAX_RETURNS:
+        if self.runs > _MAX_FIX_ROUNDS:
             message = f"The check `{one_line(self._command, 80)}` failed {plural(self.runs, 'time')}."
             raise TohError("CHECK_FAILED", message)
         return f"The check failed. Fix the cause, then answer again.\n$ {self._command}\n{failure}"
 
     async def after_turn(self, turn: TurnContext) -> None:
         changed = await self._changed_files(turn)
-        # Planning can take several turns where somebody can approve, and the check is for the work after it.
+        # With a user to approve it, planning can take several turns. The check is for the work after it.
         is_due = self._is_required and not (turn.permissions.is_planning and turn.tools.get("exit_plan_mode"))
         if is_due or changed or await self._checkpointer.has_changes(turn):
             tests = list(_changed_tests(changed, self._command))
@@ -138,7 +138,7 @@ class Check(Hooks):
             await asyncio.to_thread(self._denied.save_record, lambda path: path in own or not is_known)
 
     async def begin(self, turn: TurnContext) -> None:
-        """From now on no denied path may change."""
+        """Snapshot the paths under deny rules. The check cannot pass if any of them changes afterwards."""
         if any(rule.effect == "deny" for rule in turn.permissions.rules()):
             self._denied = await asyncio.to_thread(DeniedFiles, turn.permissions, turn.workspace)
 
@@ -147,7 +147,7 @@ class Check(Hooks):
             _refuse_if_any(await asyncio.to_thread(self._denied.before_check))
 
     def require_allowed(self, turn: TurnContext) -> None:
-        """For before the model is paid."""
+        """Raise if a rule denies the check's command, before any request is paid for."""
         if self._is_required:
             try:
                 turn.permissions.check_denied(ApprovalRequest("", BashTool.name, "command", self._command))
@@ -155,7 +155,7 @@ class Check(Hooks):
                 raise _cannot_run(denial.message) from None
 
     async def run(self, turn: TurnContext, emit: Emit) -> str:
-        """What a failure printed; empty if it passed. Raises if nothing that the model does could help."""
+        """The failed check's output, or empty if it passed. Raises if the model could not fix the cause."""
         self._is_required, self._has_passed = True, False
         await self.require_unchanged()
         if checkpoint := await self._checkpointer.so_far(turn):
@@ -167,7 +167,7 @@ class Check(Hooks):
         try:
             result = await self._execute(turn, call, emit)
             changed = await asyncio.to_thread(self._denied.after_check) if self._denied else []
-        except BaseException:  # Or it would be shown as running for ever.
+        except BaseException:  # Front ends would otherwise show the check as running for ever.
             emit(CheckFinished(ToolResult(call.id, CHECK_CALL, "", "error", state="interrupted")))
             raise
         self._has_passed = result.status == "ok" and result.exit_code == 0 and not changed
@@ -181,12 +181,12 @@ class Check(Hooks):
         return "" if self._has_passed else result.output
 
     async def _execute(self, turn: TurnContext, call: ToolCall, emit: Emit) -> ToolResult:
-        """Of the hooks only the checkpointer takes part, so that none can change the verdict."""
+        """Run the command with no hook but the checkpointer, so that no hook can change the verdict."""
         context = turn.tool_context(call)
         context.can_background = False
         context.emit, context.output_limit = emit, _OUTPUT_BYTES
         context.on_change = partial(self._checkpointer.begin_call, turn, call.id, CHECK_CALL, self._command)
-        if turn.permissions.mode != "auto":  # There the model may have changed it unseen, so it is confined.
+        if turn.permissions.mode != "auto":  # In auto it stays sandboxed: it may run unreviewed code.
             context.permissions = copy.copy(turn.permissions)
             context.permissions.mode = "full"
         result = await ToolRegistry([BashTool()]).run(context)
@@ -201,7 +201,7 @@ class Check(Hooks):
 
 
 def drop_bytecode(root: Path, checkpoint: Checkpoint) -> None:
-    """Python takes a module for unchanged if it has the same size and was written in the same second."""
+    """Delete the changed modules' bytecode. Python misses an edit of the same size in the same second."""
     for name in {change.path for call in checkpoint.calls for change in call.changes}:
         source = root / os.fsdecode(name)
         if source.suffix == ".py" and real_path(cache := source.with_name("__pycache__")) == cache:
@@ -211,7 +211,7 @@ def drop_bytecode(root: Path, checkpoint: Checkpoint) -> None:
 
 
 def _with_cut_failures(output: str, saved: Path) -> str:
-    """Many test runners report a failure where it happens, which can be in the part that was cut."""
+    """Add the failure lines that truncation cut from `output`, since many runners print them mid-run."""
     with saved.open(errors="replace") as lines:
         found = (line.rstrip() for line in lines if _FAILURE_LINE.search(line))
         new = islice((line for line in found if line not in output), _MAX_FAILURE_LINES)

@@ -38,19 +38,19 @@ class _TurnState:
         self.turn = turn
         self.folder = identity_of(turn.cwd)
         self.prompt = ""
-        self.undo_notes = 0  # How many the model was given.
+        self.undo_notes = 0  # How many undo notes the prompt carried.
         self.timer: asyncio.TimerHandle | None = None
         self.recorder: TurnRecorder | None = None
-        self.roots: tuple[Path, ...] = ()  # Those that the recorder follows.
-        self.covers_repository = False  # Whether those reach beyond a subfolder, to its whole repository.
-        self.open_calls: set[tuple[str, Hashable]] = set()  # By turn, since a subagent's ids are its own.
+        self.roots: tuple[Path, ...] = ()  # The folders that the recorder follows.
+        self.covers_repository = False  # Whether `roots` was widened to the whole repository.
+        self.open_calls: set[tuple[str, Hashable]] = set()  # (turn id, call key): subagents reuse keys.
         self.has_begun = False
         self.has_failed = False
         self.edits: dict[str, FileChange] = {}  # The tools' own line counts, summed by path.
 
 
 class Checkpointer(Hooks):
-    """One for an agent and its subagents. It also tells the model of an undo."""
+    """Records each turn's checkpoint, and tells the model of an undo. Subagents share their parent's."""
 
     def __init__(self) -> None:
         self._state: _TurnState | None = None
@@ -59,7 +59,7 @@ class Checkpointer(Hooks):
         self._last_job: Future[Any] | None = None
 
     def attributing(self, hook: Hooks) -> Hooks:
-        """`hook`, with whatever it changes counted as the turn's."""
+        """Wrap `hook` so that the files that it changes count as the turn's changes."""
         wrapped = Hooks()
         wrapped.runs_in_subagents = hook.runs_in_subagents
         for name in overridden_methods(hook):
@@ -73,7 +73,7 @@ class Checkpointer(Hooks):
         self.name_turn(turn, prompt.text)
         state = self._state_of(turn)
         if turn.permissions.mode != "read-only" and turn.tools.get("write"):
-            delay = 0 if is_large_repository(turn.cwd) else HEAD_START  # There it can outlast the reply.
+            delay = 0 if is_large_repository(turn.cwd) else HEAD_START  # A large scan can outlast the reply.
             state.timer = asyncio.get_running_loop().call_later(delay, self._prepare, state)
         if not turn.session.context:
             return None
@@ -84,7 +84,7 @@ class Checkpointer(Hooks):
         self._require_folder(turn)
 
     async def before_change(self, turn: TurnContext, call: ToolCall, paths: list[Path]) -> None:
-        self._require_folder(turn)  # It may have gone while the user was asked.
+        self._require_folder(turn)  # The folder may have gone during the approval prompt.
         tool = turn.tools.get(call.name)
         subject = well_formed(tool.subject(call.parsed_arguments() or {}) if tool else "")
         # Without a session, nothing of the conversation is stored.
@@ -117,7 +117,7 @@ class Checkpointer(Hooks):
             if state.has_begun and (state.open_calls or not self._is_idle):
                 self._recorder.hurry()
             finishing = self._submit(_finish, state.recorder, state.edits)
-            if state.has_begun:  # If not, an interrupt need not wait for a first look at the workspace.
+            if state.has_begun:  # Otherwise an interrupt need not wait for the baseline scan.
                 turn.changes, notice = await self._outcome_of(state, finishing) or ((), "")
                 if notice:
                     turn.emit(Notice(notice))
@@ -132,7 +132,7 @@ class Checkpointer(Hooks):
             state.prompt = one_line(turn.redactor.redact(prompt), _MAX_LABEL_LENGTH)
 
     def postpone(self, turn: TurnContext) -> None:
-        """Leave the first look at the workspace to the turn's first change."""
+        """Put off the baseline scan of the workspace until the turn's first change."""
         if timer := self._state_of(turn).timer:
             timer.cancel()
 
@@ -147,7 +147,7 @@ class Checkpointer(Hooks):
         return bool(saved and not saved.is_empty()) or (state.has_failed and state.has_begun)
 
     def is_up_to_date(self, turn: TurnContext) -> bool:
-        """Whether `so_far` has all of the turn. It lacks a call that was interrupted."""
+        """Whether `so_far` covers the whole turn. It misses a call that was interrupted."""
         return not ((state := self._state_of(turn)).open_calls or state.has_failed)
 
     async def aclose(self) -> None:
@@ -174,17 +174,17 @@ class Checkpointer(Hooks):
     async def begin_call(
         self, turn: TurnContext, key: Hashable, label: str, command: str, paths: Sequence[Path]
     ) -> None:
-        """What changes until `end_call` is the turn's. With `paths`, only those are."""
+        """Count what changes until `end_call` as the turn's work. `paths`, if any, limits that to them."""
         state, call = self._state_of(turn), (turn.id, key)
         if state.has_failed:
             return
         await self.end_call(turn, key)  # A call can announce one change after another.
         state.covers_repository = state.covers_repository or _reaches_repository(turn, command, paths)
-        recorder, jobs = self._recorder_of(state), _jobs(turn)
+        recorder, jobs = self._recorder_of(state), _job_commands(turn)
         label = one_line(turn.redactor.redact(label), _MAX_LABEL_LENGTH)
         command = turn.redactor.redact(command)  # Other tohs read it from a file.
         state.open_calls.add(call)
-        if paths or not self._at_once(recorder.begin_at_once, call, label, command, jobs):
+        if paths or not self._try_inline(recorder.begin_at_once, call, label, command, jobs):
             await self._outcome_of(state, self._submit(recorder.begin, call, label, command, paths, jobs))
         state.has_begun = True
 
@@ -192,7 +192,7 @@ class Checkpointer(Hooks):
         state, call = self._state_of(turn), (turn.id, key)
         if call in state.open_calls and (recorder := state.recorder):
             state.open_calls.remove(call)
-            if not self._at_once(recorder.end_at_once, call, jobs := _jobs(turn)):
+            if not self._try_inline(recorder.end_at_once, call, jobs := _job_commands(turn)):
                 await self._outcome_of(state, self._submit(recorder.end, call, jobs, has_failed))
 
     def _state_of(self, turn: TurnContext) -> _TurnState:
@@ -223,15 +223,15 @@ class Checkpointer(Hooks):
         return state.recorder
 
     def _prepare(self, state: _TurnState) -> None:
-        if not state.recorder and state.folder:  # If this fails, so does the first call's, which says why.
+        if not state.recorder and state.folder:  # A failure here recurs in the first call, which reports it.
             self._submit(self._recorder_of(state).prepare)
 
     @property
     def _is_idle(self) -> bool:
         return not self._last_job or self._last_job.done()
 
-    def _at_once(self, work: Callable[..., bool], *args: Any) -> bool:
-        """Most commands change nothing, and then the hop to a thread would be most of the cost."""
+    def _try_inline(self, work: Callable[..., bool], *args: Any) -> bool:
+        """Try `work` on the event loop: most commands change nothing, and a thread would cost more."""
         with suppress(OSError):  # The thread tries again, and reports it.
             return self._is_idle and work(*args)
         return False
@@ -244,9 +244,10 @@ class Checkpointer(Hooks):
         return job
 
     async def _outcome_of(self, state: _TurnState, job: Future[T]) -> T | None:
-        """A failure is a notice, and never ends the turn."""
+        """Await `job`. A failure becomes a notice, and never ends the turn."""
         waiting = asyncio.wrap_future(job)
-        waiting.add_done_callback(lambda done: done.cancelled() or done.exception())  # Even if interrupted.
+        # Retrieve the exception even after an interrupt, or asyncio would log it.
+        waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
             return await asyncio.shield(waiting)
         except (TohError, OSError) as error:
@@ -281,13 +282,12 @@ def _reaches_repository(turn: TurnContext, command: str, paths: Sequence[Path]) 
     return is_named or str(top) in rest or bool(re.search(_GIT_OR_PARENT, command))
 
 
-def _jobs(turn: TurnContext) -> list[str]:
-    """The commands of those that are running."""
+def _job_commands(turn: TurnContext) -> list[str]:
     return [job.command for each in (turn, turn.parent) if each for job in each.workspace.jobs.running]
 
 
 def _secret_test(turn: TurnContext) -> Callable[[Path], bool]:
-    """A file is secret too if a link with a secret name leads to it, so those are found first."""
+    """A predicate for secret files. Links are found first, since one with a secret name marks its target."""
     policy = turn.permissions.policy
     follow_links = cache(partial(turn.workspace.secret_files, policy))
 

@@ -1,4 +1,4 @@
-"""The user's hook commands, in Claude Code's protocol, and those of its rules that toh's cannot express."""
+"""The user's hook commands, in Claude Code's protocol, and its permission rules that toh's cannot express."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from toh_cli.agent.hook_runner import (
     brief,
     excerpt,
     report_blocks,
-    tell,
+    tell_user,
 )
 from toh_cli.agent.turn import Hooks, TurnContext
 from toh_cli.config.claude_rules import ClaudeRule
@@ -37,7 +37,7 @@ from toh_cli.sessions.session import Seen
 from toh_cli.tools.permissions.shell_scan import scan_commands
 from toh_cli.tools.tool import MAX_OUTPUT_BYTES, ToolContext
 
-_TOOLS = {
+_TOOLS = {  # Claude Code's name for each of toh's tools.
     **{name: name.title() for name in ("bash", "read", "write", "edit", "grep")},
     "find": "Glob",
     "task": "Agent",
@@ -46,7 +46,7 @@ _TOOLS = {
     "exit_plan_mode": "ExitPlanMode",
     "ask_user_question": "AskUserQuestion",
 }
-_ARGUMENTS = {
+_ARGUMENTS = {  # Claude Code's name for each argument, where it differs.
     "old_text": "old_string",
     "new_text": "new_string",
     "background": "run_in_background",
@@ -65,7 +65,7 @@ _LIST_HOOKS = suggest("{} lists the hooks.", "toh doctor", "/hooks")
 
 
 class ToolUse(Struct, frozen=True):
-    """A call, or what it does to one of several files."""
+    """A tool call in Claude Code's terms. A call that changes several files has one use for each."""
 
     name: str
     input: Json
@@ -77,7 +77,7 @@ class ToolUse(Struct, frozen=True):
         return as_text(self.input.get("file_path", "")) if self.name in _FILE_TOOLS else ""
 
     def as_seen_by(self, hook: Hook) -> ToolUse | None:
-        """None if the hook is not for it. codex has one tool for edits, and its hooks expect a patch."""
+        """This use in the form that `hook` expects, or None if it does not match. codex's expect a patch."""
         if self.name in ("Edit", "Write") and "apply_patch" in hook.matcher and hook.matches("apply_patch"):
             return ToolUse("apply_patch", self.input | {"command": self._as_patch()}, is_exact=False)
         return self if hook.matches(self.name, *self.aliases) else None
@@ -94,7 +94,7 @@ class ToolUse(Struct, frozen=True):
         return fields | {"filePath": self.file} if self.file else fields
 
     def request(self, context: ToolContext) -> ApprovalRequest:
-        """How it is put to the user, and to a rule."""
+        """The approval request for this use, to show to the user or to match against a rule."""
         if kind := _KINDS.get(self.name):
             return context.request("read" if kind == "read" else "edit", self.file or self.input["path"])
         if self.name == "Bash":
@@ -108,7 +108,7 @@ class ToolUse(Struct, frozen=True):
         )
 
     def falls_under(self, rule: ClaudeRule, context: ToolContext) -> bool:
-        """As widely as a deny rule would match."""
+        """Whether `rule` matches this use, read as broadly as a deny rule would be."""
         if rule.converted:
             is_for_tool = not (self.name == "Bash" and rule.converted.startswith("edit:"))
             return is_for_tool and context.permissions.matches(rule.converted, self.request(context))
@@ -134,7 +134,7 @@ class ToolUse(Struct, frozen=True):
 
 
 def tool_uses(context: ToolContext) -> list[ToolUse]:
-    """There are none for a call whose arguments the tool is sure to refuse."""
+    """The call in Claude Code's terms. Empty if the tool is sure to refuse its arguments."""
     name, arguments = context.call.name, context.call.parsed_arguments()
     if arguments is None:
         return []
@@ -188,7 +188,7 @@ def _editor_use(command: object, given: Json) -> ToolUse:
 
 
 def _patch_uses(patch: str) -> list[ToolUse]:
-    """One for each file that it names, also one that it deletes, or moves away."""
+    """A use for each file that the patch names, including those that it deletes or moves."""
     _, *parts = re.split(_PATCHED_FILE, patch.replace("\r\n", "\n"))
     uses = []
     for action, path, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
@@ -211,16 +211,17 @@ def _with_real_path(use: ToolUse, context: ToolContext) -> ToolUse:
 
 
 class CommandHooks(Hooks):
-    """One for an agent and its subagents. A turn keeps the hooks that it began with."""
+    """Runs the user's hooks for an agent and its subagents. A turn keeps the hooks that it began with."""
 
     def __init__(self, checkpointer: Checkpointer) -> None:
         self._checkpointer = checkpointer
         self._runner = HookRunner(checkpointer)
         self._rules: list[ClaudeRule] = []
-        self._latest: TurnContext | None = None  # Of the session that has started and not ended.
-        self._start_notes: list[Note] = []  # Until a prompt carries them.
-        self._prompt_notes: list[Note] | None = None  # Once the hooks have passed this turn's prompt.
-        self._calls: dict[tuple[str, str], tuple[list[ToolUse], list[str]]] = {}  # With notes for the result.
+        self._latest_turn: TurnContext | None = None  # None unless a session is open.
+        self._start_notes: list[Note] = []  # From `SessionStart` hooks, until a prompt carries them.
+        self._prompt_notes: list[Note] | None = None  # None until the hooks accept this turn's prompt.
+        # By turn and call id: the call's uses, and the notes to add to its result.
+        self._calls: dict[tuple[str, str], tuple[list[ToolUse], list[str]]] = {}
         self._edited: set[str] = set()
         self._continuations = Counter[str]()  # By turn.
         self._stop_reason = ""
@@ -240,17 +241,17 @@ class CommandHooks(Hooks):
     # The session
 
     async def open_session(self, turn: TurnContext, *, in_turn: bool = False) -> None:
-        """Unless it is open already. An earlier one ends first."""
-        earlier = self._latest
+        """Run the `SessionStart` hooks once for each session, after `SessionEnd` for the previous one."""
+        earlier = self._latest_turn
         if not earlier or earlier.session is not turn.session:
             switch = "resume" if turn.session.context else "clear"
             await self.end_session(switch)
             source = switch if earlier or turn.session.context else "startup"
             self._start_notes = await self._start_session(turn, source, in_turn=in_turn)
-        self._latest = turn
+        self._latest_turn = turn
 
     async def submit(self, turn: TurnContext, prompt: UserMessage) -> None:
-        """Put the prompt to the hooks, once. For a command, that is done before it is expanded."""
+        """Run the prompt hooks, once in a turn. They see a `/command` before it is expanded."""
         if self._prompt_notes is None:
             self._stop_idle_timer()
             self._checkpointer.name_turn(turn, prompt.text)
@@ -265,7 +266,7 @@ class CommandHooks(Hooks):
     ) -> list[Note]:
         """What the prompt hooks add to a message of the user's. Raises if one blocks it."""
         answers = await self._runner.fire(turn, "UserPromptSubmit", {"prompt": prompt.text}, in_turn=in_turn)
-        if reason := _reasons(answers) or _stop_reason(answers):
+        if reason := _block_reasons(answers) or _stop_reason(answers):
             raise TohError("PERMISSION_DENIED", f"A hook blocked the prompt: {sentence(reason)}", _LIST_HOOKS)
         return _notes(answers)
 
@@ -287,10 +288,10 @@ class CommandHooks(Hooks):
         trigger = "auto" if turn.is_prompt_stored else "manual"
         fields = {"trigger": trigger, "custom_instructions": ""}
         answers = await self._runner.fire(turn, "PreCompact", fields, trigger, in_turn=turn.is_prompt_stored)
-        if (reason := _reasons(answers)) and trigger == "manual":
+        if (reason := _block_reasons(answers)) and trigger == "manual":
             raise TohError("PERMISSION_DENIED", f"A hook blocked the compaction: {reason}", _LIST_HOOKS)
         if reason:
-            tell(turn, f"The context window is full, so toh compacts although a hook objects: {reason}")
+            tell_user(turn, f"The context window is full, so toh compacts although a hook objects: {reason}")
 
     async def after_compact(self, turn: TurnContext) -> None:
         if not turn.parent and (
@@ -311,19 +312,19 @@ class CommandHooks(Hooks):
             if turn.parent
             else self._runner.runs_for("Stop", fields)
         )
-        # These can run for long, and the user can edit meanwhile a file that the model has only read.
+        # Track only edited files: stop hooks can be slow, and the user may edit a file that was only read.
         edited = {path: known for path, known in turn.session.seen.items() if path in self._edited}
         answers, changed = await self._runner.run_on_files(turn, [runs], edited)
         if changed:
             turn.session.append(Seen(changed))
         if stop := _stop_reason(answers):
-            tell(turn, f"A hook ended the turn: {stop}")
+            tell_user(turn, f"A hook ended the turn: {stop}")
         elif feedback := "\n".join(text for each in answers for text in (each.block, each.context) if text):
             self._continuations[turn.id] += 1
             if self._continuations[turn.id] > MAX_CONTINUATIONS:
                 message = f"A hook still objects after {MAX_CONTINUATIONS} more tries: {brief(feedback)}"
                 raise TohError("STUCK", message, _LIST_HOOKS)
-            tell(turn, f"A hook sent the model back to work: {feedback}")
+            tell_user(turn, f"A hook sent the model back to work: {feedback}")
             return f"The user's hook says that you are not done:\n{feedback}"
         return None
 
@@ -337,9 +338,8 @@ class CommandHooks(Hooks):
             self._start_notes = []
         if turn.permissions.can_ask:
             self._stop_idle_timer()
-            notification = ("idle_prompt", "toh is waiting for your input")
             self._idle_timer = asyncio.get_running_loop().call_later(
-                IDLE_SECONDS, self._notify, *notification
+                IDLE_SECONDS, self._notify, "idle_prompt", "toh is waiting for your input"
             )
 
     def notify_of(self, request: object) -> None:
@@ -360,15 +360,15 @@ class CommandHooks(Hooks):
         return _notes(answers)
 
     async def end_session(self, reason: str = "other") -> None:
-        turn, self._latest = self._latest, None
+        turn, self._latest_turn = self._latest_turn, None
         if turn:
             report_blocks(turn, await self._runner.fire(turn, "SessionEnd", {"reason": reason}, reason))
 
     def _notify(self, kind: str, message: str) -> None:
         fields = {"notification_type": kind, "title": "toh", "message": message}
         for run in self._runner.runs_for("Notification", fields, kind):
-            if self._latest:
-                self._runner.start_in_background(self._latest, *run)
+            if self._latest_turn:
+                self._runner.start_in_background(self._latest_turn, *run)
 
     def _stop_idle_timer(self) -> None:
         if self._idle_timer:
@@ -402,7 +402,7 @@ class CommandHooks(Hooks):
         runs = [self._runs_for_use("PreToolUse", use, context) for use in uses if not self._stop_reason]
         answers, _ = await self._runner.run_on_files(turn, runs, {})
         self._note_stop(answers)
-        if reason := self._stop_reason or _reasons(answers):
+        if reason := self._stop_reason or _block_reasons(answers):
             raise ToolDenied(f"Denied by the user's hook: {reason}")
         allowed = [each.given["tool_input"].get("file_path") for each in answers if each.allows]
         is_allowed = all(use.input.get("file_path") in allowed for use in uses)
@@ -449,7 +449,7 @@ class CommandHooks(Hooks):
 
 
 async def _decide(turn: TurnContext, context: ToolContext, use: ToolUse, decision: Decision) -> None:
-    """An edit asks by itself, with its diff. Other calls may never come to ask, so that is done here."""
+    """Apply a hook's decision. An edit asks later, with its diff; other calls might never, so ask here."""
     request = replace(use.request(context), decision=decision)
     if decision.effect == "ask" and request.kind != "edit":
         await turn.permissions.require(request, turn.emit)
@@ -472,7 +472,7 @@ def _updated_call(
     return None
 
 
-def _reasons(answers: Sequence[Answer]) -> str:
+def _block_reasons(answers: Sequence[Answer]) -> str:
     return "\n".join(dict.fromkeys(answer.block for answer in answers if answer.block))
 
 

@@ -67,7 +67,7 @@ class Invocation(Struct, frozen=True):
 
     @classmethod
     def find(cls, parts: Sequence[UserPart], resources: Resources, root: Path) -> Self | None:
-        """None for an ordinary prompt, as most that start with a path are. A near miss raises."""
+        """None for an ordinary prompt, such as one that starts with a path. A mistyped name raises."""
         name, arguments = split_command(parts)
         if not name:
             return None
@@ -128,7 +128,7 @@ class Invocation(Struct, frozen=True):
             try:
                 if not (path := mention.path):
                     raise Unusable("it was not found")
-                # A command of the user's can name any file, but a project's link must not lead it astray.
+                # The user's own command can name any file, but no link may lead out of a project.
                 if command.source.project or is_within(Path(os.path.normpath(path)), project):
                     check_inside(path, real_path(path), project)
                 if turn.permissions.is_private(path):

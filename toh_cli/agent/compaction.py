@@ -77,7 +77,7 @@ class Compactor:
         raise _too_large(model, tokens.estimate_fixed(turn.system, turn.tools.specs), self._session.context)
 
     async def after_overflow(self, attempt: int) -> bool:
-        """Whatever the window is thought to be, it has just proved smaller than the request."""
+        """Compact after the provider refused a request as too large. False if nothing more can be done."""
         self._max_window = max(self._tokens(), _MIN_WINDOW)
         route = self._turn.model.resolve()
         return (attempt == 1 and await self.compact(route)) or (
@@ -105,7 +105,7 @@ class Compactor:
         quoted = _quote_results(older[step:], int(room * _QUOTED_SHARE))
         turn.store(Summary((*prompts, UserMessage((note, *quoted))), kept, summary))
         if (stored := session.system_prompt) and stored.system != join_sections(stored.sections):
-            # The notes that updated it are gone, and the cache is lost anyway.
+            # The summary replaced the system prompt's update notes, and the cache is lost anyway.
             session.append(replace(stored, system=join_sections(stored.sections)))
         turn.emit(CompactionFinished(before, self._tokens(), turn.redactor.redact(summary)))
         for hook in turn.hooks:
@@ -159,7 +159,7 @@ class Compactor:
         if size <= room:
             messages = [*older, UserMessage((instruction,))]
             yield turn.model, Request(system=turn.system, tools=turn.tools.specs, messages=messages), size
-        # Only its ends are sent, and the whole can be a hundred times the window.
+        # Transcribe only the two ends, since the whole history can be a hundred times the window.
         start = [*_transcribe(older, room // 4)]
         end = [*_transcribe(reversed(older[len(start) :]), room // 4)]
         transcript = "\n\n".join(filter(None, (*start, *reversed(end))))
@@ -194,7 +194,7 @@ def _too_large(model: Model, fixed: int, messages: Sequence[Message]) -> TohErro
 
 
 def _tail_start(context: Sequence[Message], budget: float) -> int:
-    """Where the messages to keep begin: past the first reply, not at a result, nor after a new prompt."""
+    """Where the kept tail starts: after the first reply, never at a tool result or after a new prompt."""
     first_reply = next((n for n, message in enumerate(context) if isinstance(message, AssistantMessage)), -1)
     budget = min(budget, tokens.estimate(context) / 2)
     start = len(context)
@@ -222,7 +222,7 @@ def _quote_results(step: Sequence[Message], budget: int) -> Iterator[parts.UserP
     calls = {call.id: call for each in step if isinstance(each, AssistantMessage) for call in each.calls}
     results = [each for each in step if isinstance(each, ToolResult) and each.call_id in calls]
     sizes = sorted(tokens.estimate_text(result.output) for result in results)
-    # The largest size to which all can be cut, given that the smaller ones need less.
+    # The largest cap per result that fits the budget, given that the smaller results use less.
     limit = max(((budget - sum(sizes[:n])) // (len(sizes) - n) for n in range(len(sizes))), default=0)
     for result in results:
         call = f"{result.name} {_clip(calls[result.call_id].arguments, _QUOTED_CALL_TOKENS)}"
@@ -251,7 +251,7 @@ def _prompts_to_keep(older: Sequence[Message], budget: int) -> list[UserMessage]
 
 
 def _transcribe(messages: Iterable[Message], budget: int) -> Iterator[str]:
-    """Each as text, until they pass `budget` tokens."""
+    """Each message as text, until the total passes `budget` tokens."""
     for message in messages:
         yield (text := "\n\n".join(_transcript_lines(message)))
         if (budget := budget - tokens.estimate_text(text)) < 0:

@@ -21,7 +21,7 @@ from toh_cli.tools.visibility import is_too_broad
 from toh_cli.tools.workspace import Workspace
 
 _VERSION = 1
-_MAX_HASHED_FILES, _MAX_HASHED_BYTES = 5000, 1 << 20  # Any other file has changed once it is touched.
+_MAX_HASHED_FILES, _MAX_HASHED_BYTES = 5000, 1 << 20  # Past these, a touched file counts as changed.
 _BYTECODE = "__pycache__"
 # These change whenever tests or git run.
 _UNWATCHED = (CACHE_FOLDERS | VERSION_CONTROL_FOLDERS) - {_BYTECODE}
@@ -29,16 +29,16 @@ _UNWATCHED = (CACHE_FOLDERS | VERSION_CONTROL_FOLDERS) - {_BYTECODE}
 Stamps = dict[str, int]  # By absolute path.
 
 
-class _LeftChanged(Struct):
-    path: bytes  # From the workspace.
-    digest: bytes | None  # Of what it should hold.
-    touched: int  # If that is later by the next turn, the user has taken the file in hand.
+class _ChangedFile(Struct):
+    path: bytes  # Relative to the workspace.
+    digest: bytes | None  # The digest from before the change.
+    touched: int  # Its ctime. A later one in the next turn means that the user has dealt with the file.
 
 
 class _Record(Versioned):
-    """The denied files that a turn left changed. Without it they would be the next turn's starting point."""
+    """The denied files that a turn left changed, which the next turn must not take as its baseline."""
 
-    files: list[_LeftChanged]
+    files: list[_ChangedFile]
 
 
 def record_file(root: Path) -> Path:
@@ -46,7 +46,7 @@ def record_file(root: Path) -> Path:
 
 
 class DeniedFiles:
-    """Compares them with what they were when it was made, or before an earlier turn. All of it blocks."""
+    """Compares the denied files with their state at creation, or before an earlier turn. Methods block."""
 
     def __init__(self, permissions: Permissions, workspace: Workspace) -> None:
         self._permissions = permissions
@@ -61,7 +61,7 @@ class DeniedFiles:
         self._marks = [tree.mark() for tree in self._trees]
 
     def are_touched(self) -> bool:
-        """Since the last look, as far as the watches tell. It costs no scan."""
+        """Whether the file watches have reported a denied path since the last look. It needs no scan."""
         return bool(self._denied_among(self._take_seen()))
 
     def before_check(self) -> list[str]:
@@ -79,12 +79,12 @@ class DeniedFiles:
         gone = [path for path in self._take_seen() if not os.path.lexists(path)]
         return self._names({*touched, *self._denied_among(gone)})
 
-    def save_record(self, is_turns_work: Callable[[str], bool]) -> None:
+    def save_record(self, is_changed_by_turn: Callable[[str], bool]) -> None:
         self._rescan()
-        paths = (path for path in self._changed() if path in self._inherited or is_turns_work(path))
+        paths = (path for path in self._changed() if path in self._inherited or is_changed_by_turn(path))
         names = {path: os.fsencode(os.path.relpath(path, self._workspace.root)) for path in paths}
         files = [
-            _LeftChanged(name, self._digests.get(path, b""), _last_touched(path))
+            _ChangedFile(name, self._digests.get(path, b""), _last_touched(path))
             for path, name in names.items()
             if not os.path.isdir(path)
         ]
@@ -131,7 +131,7 @@ class DeniedFiles:
         return sorted(self._workspace.label(Path(path)) for path in paths if not _is_bytecode(path))
 
     def _places(self, candidates: list[str] | None = None) -> set[Path]:
-        """Outside the project only what may not be edited counts, unless other programs write there too."""
+        """The denied paths to watch. Outside the project: only edit rules, where no other program writes."""
 
         def paths() -> Iterable[str]:
             listed = (path for tree in self._trees for path in tree.paths(f"{tree.root}/"))
@@ -141,8 +141,8 @@ class DeniedFiles:
         for kind in ("edit", "read"):
             for place in self._permissions.denied_paths(kind, paths):
                 places.update(top for top in policy.tops if is_within(top, place))
-                is_users = any(is_within(place, each) for each in originals.values())  # Seen from a copy.
-                is_quiet = not (is_too_broad(place) or place in policy.private or is_users)
+                is_attempts_source = any(is_within(place, each) for each in originals.values())
+                is_quiet = not (is_too_broad(place) or place in policy.private or is_attempts_source)
                 if any(is_within(place, top) for top in policy.tops) or (kind == "edit" and is_quiet):
                     places.add(place)
         return places
@@ -152,7 +152,7 @@ class DeniedFiles:
 
 
 def _stamps_under(top: str) -> Iterator[tuple[str, int]]:
-    """A folder's says only that it exists, since making a cache in it changes its times."""
+    """Each path with its stamp. A folder's stamp omits its times, which making a cache in it changes."""
     pending = [top]
     while pending:
         path = pending.pop()
@@ -175,11 +175,11 @@ def _digest(path: str) -> bytes | None:
 
 
 def _last_touched(path: str) -> int:
-    """For a deleted file, its folder's time."""
+    """The path's ctime or, if the path was deleted, that of the nearest folder above it."""
     return os.lstat(path).st_ctime_ns if os.path.lexists(path) else _last_touched(os.path.dirname(path))
 
 
 def _is_bytecode(path: str) -> bool:
-    """Its folder, a compiled module, or the temp file that becomes one."""
+    """Whether the path is `__pycache__`, a compiled module, or the temp file that becomes one."""
     folder, name = os.path.split(path)
     return name == _BYTECODE or (os.path.basename(folder) == _BYTECODE and ".pyc" in name)

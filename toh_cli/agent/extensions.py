@@ -59,7 +59,7 @@ class Extensions:
         return [*self.instructions.items(), *resource_items(self.resources), *settings_items(self._root)]
 
     def report_faults(self) -> None:
-        """Each is told once."""
+        """Queue a notice, shown only once, for each file that was left out."""
         faults = [*self.instructions.left_out, *self.resources.left_out]
         for item in faults[:_MAX_NOTICES]:
             self._models.notify(f"{item.path} was left out: {item.reason}.")
@@ -93,7 +93,7 @@ class Extensions:
         return f"{provider}/{newest.id}" if newest else session_model
 
     def role_of(self, subagent: Subagent) -> str:
-        """Its definition, with the skills that it starts with."""
+        """A subagent's definition, followed by the skills that it starts with."""
         named = map(self.resources.skills.get, subagent.front.items("skills") or ())
         skills = (f"Skill from {each.location}:\n{each.body}" for each in named if each and each.is_for_model)
         return "\n\n".join([subagent.body, *skills])
@@ -116,18 +116,18 @@ class NestedInstructions(Hooks):
         if "@" in prompt.text:
             from toh_cli.tools.attachments import find_mentions
 
-            self._reach(turn, (each.path for each in find_mentions(prompt.text, turn.cwd) if each.path))
+            self._add_for(turn, (each.path for each in find_mentions(prompt.text, turn.cwd) if each.path))
 
     async def after_tool(self, turn: TurnContext, call: ToolCall, result: ToolResult) -> None:
         if result.status != "denied" and call.name in BUILTIN_TOOLS:
-            self._reach(turn, (*_paths_in(call), *(change.path for change in result.changes)))
+            self._add_for(turn, (*_paths_in(call), *(change.path for change in result.changes)))
 
     async def after_step(self, turn: TurnContext) -> None:
         stored = turn.session.system_prompt
         if stored and any(name.startswith("/") for name in turn.sections.keys() - stored.sections.keys()):
             turn.store_system_prompt()
 
-    def _reach(self, turn: TurnContext, names: Iterable[str | Path]) -> None:
+    def _add_for(self, turn: TurnContext, names: Iterable[str | Path]) -> None:
         instructions = self._extensions.instructions
         for path in {Path(os.path.realpath(turn.cwd / name)) for name in names}:
             self._add(turn, (each for each in instructions.along(path) if _applies(each, path)))
@@ -144,7 +144,7 @@ class NestedInstructions(Hooks):
 
 
 class SubagentLimits(Hooks):
-    """Keeps a subagent to its tools. Leaving one off the list is not enough: some work unlisted."""
+    """Keeps a subagent to its tools. Not offering a tool is not enough, since some run when unlisted."""
 
     def __init__(self, limits: ToolLimits) -> None:
         self._limits = limits

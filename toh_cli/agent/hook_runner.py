@@ -31,7 +31,7 @@ from toh_cli.tools.tool import MAX_OUTPUT_BYTES
 
 _DEFAULT_TIMEOUT = 600.0
 _TIMEOUTS = {"UserPromptSubmit": 30.0, "SessionEnd": 10.0}  # The user is waiting for these.
-_DRAIN_SECONDS = 0.2  # For which a child that outlives the hook can still add to its output.
+_DRAIN_SECONDS = 0.2  # How long a child that outlives the hook can still add to its output.
 _MAX_STREAM_BYTES = 4 << 20
 _MAX_TEXT_BYTES = 10_000
 _BLOCKING_STATUS = 2
@@ -41,7 +41,7 @@ _NO_INTERPRETER = r"required file not found|bad interpreter|env: .*(\r|\\r)"
 
 UNNAMED_SUBAGENT = "general-purpose"
 
-_CLOSING_SECONDS = 2.0  # For hooks in the background to end in, when the agent closes.
+_CLOSING_SECONDS = 2.0  # How long closing the agent waits for background hooks.
 _MAX_NOTICE_LENGTH = 400
 _MODES = {"read-only": "plan", "ask": "default", "auto": "auto", "full": "bypassPermissions"}
 
@@ -52,7 +52,7 @@ class Answer(Struct):
     """What a hook decided. Its texts are printable, masked and bounded."""
 
     hook: Hook
-    block: str = ""  # Each of these three is the reason.
+    block: str = ""  # `block`, `ask` and `stop` each hold the hook's reason, if it decided so.
     ask: str = ""
     stop: str = ""
     allows: bool = False
@@ -61,7 +61,7 @@ class Answer(Struct):
     problem: str = ""  # What went wrong, as in "timed out after 5 s".
     updated_input: Json | None = None
     updated_output: str = ""
-    given: Json = {}  # What it answered to.
+    given: Json = {}  # The event's fields that the hook was given.
 
 
 class _SpecificOutput(Struct, rename="camel"):
@@ -107,7 +107,7 @@ class _Streams(asyncio.SubprocessProtocol):
 
 
 async def run_hook(hook: Hook, given: Json, turn: TurnContext, env_file: str = "") -> Answer:
-    """Whatever goes wrong is the answer's `problem`."""
+    """Run one hook. A failure is not raised, but returned as the answer's `problem`."""
     timeout = hook.timeout or _TIMEOUTS.get(hook.event, _DEFAULT_TIMEOUT)
     try:
         async with asyncio.timeout(timeout):
@@ -170,22 +170,21 @@ async def _run(program: Program, given: Json, turn: TurnContext, env_file: str) 
 
 
 def _read_answer(hook: Hook, status: int, stdout: str, stderr: str) -> Answer:
-    """JSON counts whatever the status, but cannot lift the block of status 2."""
+    """Parse a hook's output. JSON is obeyed at any exit status, but cannot lift the block of status 2."""
     try:
         document = msgspec.json.decode(stdout, type=Json)
     except (ValueError, RecursionError):
         is_context = status == 0 and hook.event in _CONTEXT_ON_STDOUT
         answer, document = Answer(hook, context=stdout if is_context else ""), {}
-        if re.search(_DECIDES, stdout):  # Or the user would rely on a guard that never blocks.
+        if re.search(_DECIDES, stdout):  # Warn, or the user would rely on a guard that never blocks.
             answer.problem = f"gave an answer that toh ignores, since it is not one JSON object: {stdout}"
     else:
         answer = _read_json(hook, document)
     if status == _BLOCKING_STATUS:
         answer.block = answer.block or stderr or stdout or "It gave no reason."
     elif status and not document:
-        answer.problem = (
-            f"failed with exit status {status}{': ' if stderr or stdout else ''}{stderr or stdout}"
-        )
+        output = stderr or stdout
+        answer.problem = f"failed with exit status {status}" + (f": {output}" if output else "")
         if re.search(_NO_INTERPRETER, stderr):
             answer.problem += ". Check the script's #! line, and that it is not saved with CRLF line ends"
     return answer
@@ -231,7 +230,7 @@ class HookRunner:
         self.hooks: list[Hook] = []
         self.exports: dict[str, str] = {}  # The variables that `SessionStart` hooks have set.
         self._checkpointer = checkpointer
-        self._reported: set[tuple[str, Hook]] = set()  # Once in each turn, that a hook does not run.
+        self._reported: set[tuple[str, Hook]] = set()  # (turn id, hook) whose skipping has been reported.
         self._background: set[asyncio.Task[Answer]] = set()
 
     async def aclose(self) -> None:
@@ -240,7 +239,7 @@ class HookRunner:
             await asyncio.gather(*(task for task in running if task.cancel()), return_exceptions=True)
 
     def runs_for(self, event: HookEvent, fields: Json, name: str | None = None) -> list[Run]:
-        """`name` is what a matcher is tested on, if the event has anything."""
+        """The hooks to run for `event`. Their matchers are tested against `name`, if the event has one."""
         hooks = (hook for hook in self.hooks if hook.event == event and not hook.condition)
         return [(hook, fields) for hook in hooks if name is None or hook.matches(name)]
 
@@ -259,7 +258,7 @@ class HookRunner:
     async def run_on_files(
         self, turn: TurnContext, groups: list[list[Run]], seen: dict[str, str]
     ) -> tuple[list[Answer], dict[str, str]]:
-        """Also gives the new digests of the files in `seen` that the hooks change."""
+        """Run the hooks. Returns their answers, and new digests for the files in `seen` that they changed."""
         if not (seen and any(groups)):
             return await self._run_in_turn(turn, groups), {}
         before = await asyncio.to_thread(_digests, seen)
@@ -313,7 +312,7 @@ class HookRunner:
         answer = await run(hook, common | subagent | fields, main)
         answer.given = fields
         if answer.problem:
-            tell(turn, f"{_describe(turn, hook)} {answer.problem}")
+            tell_user(turn, f"{_describe(turn, hook)} {answer.problem}")
         if answer.message:
             main.emit(Notice(answer.message))
         if hook.in_background or hook.event == "Notification":
@@ -321,7 +320,7 @@ class HookRunner:
         return answer
 
     async def _run_exporting(self, hook: Hook, given: Json, turn: TurnContext) -> Answer:
-        """With a file in which the hook can set variables for the session's commands."""
+        """Run a `SessionStart` hook with a CLAUDE_ENV_FILE, where it can set variables for later commands."""
         from tempfile import TemporaryDirectory
 
         with TemporaryDirectory(prefix="toh-") as folder:
@@ -334,7 +333,7 @@ class HookRunner:
         workspace.variables |= exports
         if ignored:
             names = ", ".join(ignored)
-            tell(turn, f"{_describe(turn, hook)} wrote to CLAUDE_ENV_FILE what toh ignores: {names}.")
+            tell_user(turn, f"{_describe(turn, hook)} wrote to CLAUDE_ENV_FILE what toh ignores: {names}.")
         return answer
 
 
@@ -348,10 +347,10 @@ def _digests(paths: Iterable[str]) -> dict[str, str]:
 
 
 def report_blocks(turn: TurnContext, answers: Sequence[Answer]) -> None:
-    """For the events that cannot be blocked."""
+    """Show each block as a failure of its hook, for the events that cannot be blocked."""
     for answer in answers:
         if answer.block:
-            tell(turn, f"{_describe(turn, answer.hook)} failed: {answer.block}")
+            tell_user(turn, f"{_describe(turn, answer.hook)} failed: {answer.block}")
 
 
 def _describe(turn: TurnContext, hook: Hook) -> str:
@@ -363,5 +362,5 @@ def brief(text: str) -> str:
     return sentence(one_line(text, _MAX_NOTICE_LENGTH))
 
 
-def tell(turn: TurnContext, text: str) -> None:
+def tell_user(turn: TurnContext, text: str) -> None:
     (turn.parent or turn).emit(Notice(brief(text)))

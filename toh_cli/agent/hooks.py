@@ -27,14 +27,14 @@ from toh_cli.tools.tool import Tool
 if TYPE_CHECKING:
     from toh_cli.tools.mcp import McpServers
 
-HEAD_START = 0.05  # Seconds that a request has to itself. A quicker reply costs no preparation.
+HEAD_START = 0.05  # Seconds before background preparation starts. A quicker reply skips it.
 _MIN_CACHED_TOKENS = 1024  # Vendors cache nothing shorter.
 _LOW_HIT_RATE = 0.5
 _URL = r"""https?://[^\s<>"'`，。；！？、（）“”]+"""
 
 # Each repeat adds to a score. The third brings a warning, or the eleventh if the model waits in between.
-_FAILURE_SCORE = 8  # The fifth ends the turn.
-_SUCCESS_SCORE = 5  # The eighth does.
+_FAILURE_SCORE = 8  # The fifth failure ends the turn.
+_SUCCESS_SCORE = 5  # The eighth success ends the turn.
 _AFTER_WAIT_SCORE = 1  # A silent build or a queued CI run is worth polling for longer.
 _WARN_AT_SUCCESS_SCORE, _WARN_AT_FAILURE_SCORE, _STOP_AT_SCORE = 15, 24, 40
 _MIN_WAIT_SECONDS = 5
@@ -127,10 +127,10 @@ class CacheMissDetector(Hooks):
 class McpTools(Hooks):
     """Gives a turn the tools and instructions of the MCP servers, and follows their changes."""
 
-    runs_in_subagents = False  # Each has its own.
+    runs_in_subagents = False  # Each subagent gets an instance of its own.
 
     def __init__(self, servers: McpServers, others: Sequence[Tool[Any]], keep: Callable[[str], bool]) -> None:
-        """`others` are the turn's other tools. `keep` says by its name whether it may use an MCP tool."""
+        """`others` are the turn's non-MCP tools. `keep` selects the allowed MCP tools by name."""
         self._servers, self._others, self._keep = servers, others, keep
         self._sections: Sections = {}
         self._listing: object = None
@@ -143,7 +143,7 @@ class McpTools(Hooks):
         turn.sections = kept | clean_sections(self._sections, turn.redactor)
 
     async def after_step(self, turn: TurnContext) -> None:
-        if not (turn.last_reply and turn.last_reply.calls):  # Nothing may come into a paused reply.
+        if not (turn.last_reply and turn.last_reply.calls):  # No message may follow a paused reply.
             return
         await self._servers.refresh("tools")
         if self._servers.listing != self._listing:
@@ -152,7 +152,7 @@ class McpTools(Hooks):
 
 
 class JobWatcher(Hooks):
-    """Tells the model of each job that has ended without its knowing."""
+    """Tells the model of each background job that has ended since it last looked."""
 
     async def before_prompt(self, turn: TurnContext, prompt: UserMessage) -> UserMessage:
         return UserMessage((*self._take_notes(turn), *prompt.content))
@@ -202,16 +202,16 @@ class _Repeats(Struct):
     name: str
     count: int = 0
     score: int = 0
-    step: int = 0  # Of the latest one, as is `tool_seconds`.
-    tool_seconds: float = 0.0
+    step: int = 0  # The step of the latest repeat.
+    tool_seconds: float = 0.0  # The turn's total tool time at the latest repeat.
 
 
 class _History(Struct):
     """One turn's calls, each known by the hash of its arguments and its result."""
 
     seen: set[int] = set()
-    successes: dict[int, _Repeats] = {}  # Since any call had a result that was new.
-    failures: dict[int, _Repeats] = {}  # Since any call may have changed a file, a subagent's too.
+    successes: dict[int, _Repeats] = {}  # Cleared when any call has a new result.
+    failures: dict[int, _Repeats] = {}  # Cleared when any call, even a subagent's, may change a file.
     tool_seconds: float = 0.0
 
 

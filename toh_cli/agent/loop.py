@@ -38,17 +38,17 @@ _CUT_OFF = "Not run: the output hit its limit in the middle of this call.", "Wor
 INTERRUPTED = "Interrupted by the user. It may have partly run."
 NOT_STARTED = "Not run: the user interrupted the turn before this call began."
 _USE_REAL_CALLS = "Your last reply wrote a tool call as text, so it did not run. Make a real tool call."
-# Compiled on first use: most replies hold none of the signs.
+# Most replies hold none of these, so the patterns below are compiled only on first use.
 _SIGNS_OF_CALL = ("<", '"name"', "[TOOL_CALLS]")
 _QUOTED_CODE = r"(?ms)^ *(```|~~~).*?^ *\1|`[^`\n]+`"
-_CALL_MARKUP = (
+_CALL_MARKUP = (  # The tool-call syntax of various models' chat templates.
     r"</?[｜|]+ ?DSML ?[｜|]+ ?(invoke|parameter|function_calls|tool_calls)|<｜tool▁calls?▁begin｜>"
     r"""|<tool_call>\s*(\{\s*"name"|<function=|[\w.-]+\s*<arg_key>)"""
     r"""|<function=[\w.-]+>\s*(<parameter=|</function>|\{\s*")"""
     r"""|(tool_call|function_calls)>\s*(\]<\]minimax\[>\[)?<invoke name="""
     r"|<\|tool_call_argument_begin\|>|\[TOOL_CALLS\]\s*([\w.-]*\[ARGS\]|[\w.-]*\{|\[\s*\{)"
 )
-_CALL_AS_JSON = (  # With a schema in place of arguments, it is a tool's definition.
+_CALL_AS_JSON = (  # The lookahead skips a tool's definition, which has a schema in place of arguments.
     r'(?m)^\s*\[?\s*\{\s*"name":\s*"([^"]+)",\s*"(?:arguments|parameters)":(?!\s*\{\s*"type":\s*"object")'
 )
 
@@ -91,7 +91,7 @@ async def _run_steps(turn: TurnContext, route: Route) -> None:
 
 
 async def _store_prompt(turn: TurnContext, prompt: UserMessage, route: Route) -> None:
-    """The choice of model and the system prompt follow it in the log, where they have changed."""
+    """Log the prompt, followed by the model selection and the system prompt if those have changed."""
     session, is_retry = turn.session, not prompt.content
     for hook in turn.hooks:
         prompt = _replaced(prompt, await hook.before_prompt(turn, prompt))
@@ -186,7 +186,7 @@ def _store_reply(turn: TurnContext, reply: AssistantMessage) -> None:
 
 
 async def _continues_after(turn: TurnContext, answer: AssistantMessage) -> bool:
-    """Whether the user or a hook has more to say, which the model has then been told."""
+    """Whether steering or a hook keeps the turn going. If so, its message has been stored."""
     if await _add_steering(turn):
         return True
     for hook in turn.hooks:
@@ -211,7 +211,7 @@ async def _add_steering(turn: TurnContext) -> bool:
 
 
 def _replaced(original: T, returned: T | None) -> T:
-    """A hook that returns False may mean to block something, which must not go ahead."""
+    """A hook's replacement for `original`. A wrong type raises, since False may be meant to block."""
     if returned is None:
         return original
     if not isinstance(returned, kind := type(original)):
@@ -308,7 +308,7 @@ class _CallRun:
             else:
                 self._has_started = True
                 result = await turn.tools.run(context)
-        # Until every hook has seen it, the result is not fit for the model: a hook may withhold it.
+        # `_result` is set only after every hook has run, since a hook may withhold the output.
         for hook in turn.hooks:
             result = _replaced(result, await hook.after_tool(turn, call, result))
         self._result = replace(result, call_id=call.id, name=call.name)

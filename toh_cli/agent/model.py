@@ -53,10 +53,10 @@ class ModelResolver:
         self._options = options
         self._stored = stored
         self._selection: ModelSelection | None = None
-        self._default: ModelSelection | None = None  # The selection, until the user changes it.
+        self._default: ModelSelection | None = None  # The selection as first chosen, before any change.
         self._served_windows: dict[str, int] = {}
-        self._notices: dict[Notice, bool] = {}  # Each is shown once. True if it has been.
-        self.settings = self._read_settings()  # As they were last read.
+        self._notices: dict[Notice, bool] = {}  # Whether each has been shown; none is shown twice.
+        self.settings = self._read_settings()
 
     def reload_settings(self) -> Settings:
         """The settings as they are now, or the last good ones while an edit has broken them."""
@@ -103,7 +103,7 @@ class ModelResolver:
         self._selection = selection or self._selection
 
     def start_from(self, stored: ModelSelection | None) -> None:
-        """Choose again as at the start, where the options come before a session's selection."""
+        """Choose the model as at start-up, where the options take priority over the `stored` selection."""
         self._stored, self._selection = stored, None
 
     def reset_default(self) -> None:
@@ -112,7 +112,7 @@ class ModelResolver:
             self._selection = None
 
     def route(self, reference: str | None = None) -> Route:
-        """To the selected model, or another. It reads the settings, so that an edit applies at once."""
+        """The route to `reference` or the selected model. Settings are reread, so an edit applies at once."""
         self.reload_settings()
         route = self._resolve(reference or self.selection.reference)
         # A resumed session has been told already, and a replay uses the model that was recorded.
@@ -237,7 +237,7 @@ class ModelClient(Struct, frozen=True, kw_only=True):
     thinking: Thinking | None = None  # None is the model's default.
     max_tokens: int | None = None
     may_search: bool = True  # Whether a provider that searches the web itself is asked to.
-    fallbacks: dict[str, Route] = field(default_factory=dict)  # By the model that failed in this turn.
+    fallbacks: dict[str, Route] = field(default_factory=dict)  # By the reference that failed this turn.
     history_cache: HistoryCache = field(default_factory=HistoryCache)
 
     def resolve(self) -> Route:
@@ -284,7 +284,7 @@ class ModelClient(Struct, frozen=True, kw_only=True):
             except TohError as problem:
                 emit(Notice(f"Cannot fall back to {reference}. {problem.redact(self.http.redactor).message}"))
                 continue
-            if route.reference in (failed.reference, *self.fallbacks):  # It has failed in this turn too.
+            if route.reference in (failed.reference, *self.fallbacks):  # Already failed in this turn.
                 continue
             self.fallbacks[failed.reference] = route
             emit(Notice(f"{failed.reference} did not answer, so this turn goes on with {reference}."))
@@ -356,7 +356,7 @@ def _require_level(route: Route, level: Thinking) -> None:
 
 
 def _window_too_small_for_output(error: TohError, route: Route, request: Request) -> int | None:
-    """A gateway can serve less than a model's listed window. Its refusal then quotes the output limit."""
+    """The smaller window that a gateway really serves, if its refusal also quotes the output limit."""
     window = window_stated_in(error)
     quotes_limit = request.max_tokens and re.search(rf"\b{request.max_tokens}\b", error.detail)
     return window if window and quotes_limit and window < route.model.context_window else None

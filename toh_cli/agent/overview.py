@@ -31,14 +31,14 @@ _MAX_SCANNED_ENTRIES = 1_000
 _MAX_LISTING_BYTES = 600
 _MAX_EDITED_FILES = 50
 _BRANCH = "ref: refs/heads/"
-_STATUS = "git status"  # The name of its section.
+_STATUS = "git status"  # The name of the system prompt's section.
 
 
 class ProjectOverview(Hooks):
-    """Adds to the system prompt whether the working tree is dirty, as soon as git has said."""
+    """Adds to the system prompt whether the working tree is dirty, as soon as git has answered."""
 
     def __init__(self) -> None:
-        self._status: _GitStatus | None = None  # Until the model has been told.
+        self._status: _GitStatus | None = None  # Set until the model has been told.
 
     def start(self, workspace: Workspace) -> None:
         """Call as early in a turn as possible, so that git works while toh prepares the request."""
@@ -92,12 +92,9 @@ async def describe_work(turn: TurnContext) -> str:
     edited = list(dict.fromkeys(reversed(changed)))
     if len(edited) > _MAX_EDITED_FILES:
         edited[_MAX_EDITED_FILES:] = [f"and {len(edited) - _MAX_EDITED_FILES} more"]
-    jobs = turn.workspace.jobs.running
+    jobs = (f"job {job.number}: {one_line(job.command, 200)}" for job in turn.workspace.jobs.running)
     lists = (
-        bullet_list(
-            "Jobs still running:",
-            (f"job {job.number}: {one_line(job.command, 200)}" for job in jobs),
-        ),
+        bullet_list("Jobs still running:", jobs),
         bullet_list("Files that you have edited or written in this session, newest first:", edited),
         bullet_list("Uncommitted changes now, the user's included (git status):", status.lines[1:]),
     )
@@ -126,7 +123,7 @@ class _GitStatus:
                     stderr=subprocess.DEVNULL,
                 )
                 self._reading = asyncio.get_running_loop().run_in_executor(None, self._read, self._process)
-                if is_large_repository(top):  # Its threads would hold up undo's first look at the files.
+                if is_large_repository(top):  # git's threads would slow undo's baseline scan.
                     os.setpriority(os.PRIO_PROCESS, self._process.pid, _LOW_PRIORITY)
 
     @property
@@ -170,7 +167,7 @@ def _set_status(turn: TurnContext, text: str) -> None:
 
 
 def _head(folder: Path) -> str:
-    """Read from the file, which needs no process and takes no longer in a large repository."""
+    """Describe HEAD by reading its file, which needs no process and is as fast in a large repository."""
     head = ""
     with suppress(OSError):
         if os.path.isfile(file := git_folders(folder)[0] / "HEAD"):

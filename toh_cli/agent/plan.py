@@ -45,7 +45,7 @@ class Planning(Hooks):
 
     async def after_step(self, turn: TurnContext) -> None:
         has_changed = turn is self._turn and turn.permissions.is_planning != (_PLANNING in turn.sections)
-        if has_changed and turn.last_reply and turn.last_reply.calls:  # Nothing may come into a paused reply.
+        if has_changed and turn.last_reply and turn.last_reply.calls:  # No message may follow a pause.
             _describe_mode(turn)
             turn.store_system_prompt()
 
@@ -68,7 +68,7 @@ def began_planning(session: Session, turn: str) -> bool:
     """Whether the prompt that opened `turn` was sent in plan mode. This reads the log."""
     is_planning = has_begun = False
     for entry in session.active_entries():
-        if isinstance(entry, SystemPrompt):  # One that has changed is stored just after the prompt.
+        if isinstance(entry, SystemPrompt):  # A changed one is logged just after the user's prompt.
             is_planning = _PLANNING in entry.sections
         elif has_begun and isinstance(entry, Message):
             break
@@ -78,7 +78,7 @@ def began_planning(session: Session, turn: str) -> bool:
 
 def _describe_mode(turn: TurnContext) -> None:
     sections = {name: text for name, text in turn.sections.items() if name != _PLANNING}
-    if turn.steps and "permissions" in sections:  # It has changed in the middle of the turn.
+    if turn.steps and "permissions" in sections:  # The mode has changed in the middle of the turn.
         sections["permissions"] = turn.redactor.redact(well_formed(turn.permissions.describe()))
     if turn.permissions.is_planning:
         sections[_PLANNING] = _INSTRUCTION + (_HOW_TO_END if turn.tools.get("exit_plan_mode") else "")

@@ -75,14 +75,14 @@ class RequestKey(Struct, frozen=True, omit_defaults=True):
 
     purpose: str  # "turn" or "compaction" for a model; "search" or "fetch" for a web tool.
     model: str = ""
-    prompts: tuple[str, ...] = ()  # Only where a sequence first sends them.
+    prompts: tuple[str, ...] = ()  # Set only in the first request of a sequence.
 
     def describe(self) -> str:
         return f"a {self.purpose} request" + (f" to {self.model}" if self.model else "")
 
 
 class Exchange(Struct, tag="exchange", omit_defaults=True):
-    strand: int  # Its sequence. The session, each subagent and each web call make their requests in order.
+    strand: int  # Its sequence's number. The session, each subagent and each web call is one sequence.
     request: RequestKey
     response: RecordedResponse
     cost: float | None = None  # Prices can depend on the hour, and --max-cost on the price.
@@ -132,7 +132,7 @@ class _Sequence:
         self.latest: Exchange | None = None
 
     def key_for(self, request: httpx.Request) -> RequestKey | None:
-        """None for what is no part of the conversation, such as the refresh of a sign-in."""
+        """None for a request that is not part of the conversation, such as a sign-in refresh."""
         purpose, subject = request.extensions.get("purpose"), request.extensions.get("subject")
         if purpose and subject:  # A web tool's call.
             return RequestKey(purpose, prompts=(subject,))
@@ -280,7 +280,7 @@ class Replayer(Cassette):
             raise TohError("USAGE", message, _RECORD_AGAIN)
 
     def _relocate(self, part: AssistantPart) -> AssistantPart:
-        """A call that names the recorded folder must act on this one, and leave that one alone."""
+        """Replace the recorded folder in a call's arguments with the current one, so the call acts here."""
         there, here = self._header.folder, self._folder
         if not isinstance(part, ToolCall) or not (arguments := decode_arguments(part)):
             return part
@@ -339,7 +339,7 @@ def _name(route: Route | RecordedRoute) -> str:
 
 
 def _instructions(cwd: Path, system: str | None) -> list[str]:
-    """Not the user's own AGENTS.md, which another machine lacks."""
+    """`--system` and the project's instructions, without the user's own, which another machine lacks."""
     files = Instructions(cwd, False, is_private=lambda path: path.resolve().suffix != ".md").at_start()
     project = (file.text for file in files if file.path.parent != paths.config_dir())
     return [well_formed(text) for text in (system, *project) if text]

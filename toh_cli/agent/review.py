@@ -98,18 +98,18 @@ class Reviewer(Agent):
     async def _run_prompt(self, prompt: Prompt, attach: Sequence[str | Path]) -> None:
         change = await asyncio.to_thread(self._find_change)
         self._permissions.reload_deny_rules()
-        closed = await asyncio.to_thread(
-            lambda: [name for name in change.paths if self._hides(change.top / name)]
+        hidden = await asyncio.to_thread(
+            lambda: [name for name in change.paths if self._is_hidden(change.top / name)]
         )
-        if closed:
-            self._runner.emit(Notice(f"Not reviewed, since secret or denied: {listed(closed)}."))
-        if len(closed) < len(change.paths):
-            self._builder.schema_hook = partial(_Review, change, closed, self._fail_on)
+        if hidden:
+            self._runner.emit(Notice(f"Not reviewed, since secret or denied: {listed(hidden)}."))
+        if len(hidden) < len(change.paths):
+            self._builder.schema_hook = partial(_Review, change, hidden, self._fail_on)
             await super()._run_prompt(prompt, attach)
         else:
             self._runner.emit(Notice(f"There is nothing to review in {change.title}."))
 
-    def _hides(self, path: Path) -> bool:
+    def _is_hidden(self, path: Path) -> bool:
         return self._permissions.policy.is_secret(path) or self._permissions.denies_reading(path)
 
     async def _end_turn(self, error: Exception | None) -> TurnResult:
@@ -152,17 +152,17 @@ async def review_for(agent: Agent, typed: str, show: Emit) -> TurnResult:
 class _Review(SchemaCheck):
     hint = "Review again, or choose a stronger model."
 
-    def __init__(self, change: Change, closed: list[str], fail_on: Severity | None) -> None:
+    def __init__(self, change: Change, hidden: list[str], fail_on: Severity | None) -> None:
         super().__init__(Schema(_SCHEMA))
         self._change = change
-        self._closed = closed
+        self._hidden = hidden
         self._fail_on = fail_on
         self._has_corrected_lines = False
 
     async def before_prompt(self, turn: TurnContext, prompt: UserMessage) -> UserMessage | None:
         change, permissions = self._change, turn.permissions
         room = int(turn.model.resolve().model.context_window * _DIFF_SHARE * BYTES_PER_TOKEN)
-        diff, too_large = await asyncio.to_thread(change.diff, self._closed, room)
+        diff, too_large = await asyncio.to_thread(change.diff, self._hidden, room)
         await turn.workspace.result_redactor.update(permissions.policy, change.command, diff)
         diff = await asyncio.to_thread(turn.workspace.result_redactor.redact, diff)
         text = [_INSTRUCTION.format(title=change.title, top=change.top), f"<diff>\n{diff}</diff>"]
@@ -181,16 +181,16 @@ class _Review(SchemaCheck):
         given = msgspec.convert(turn.data["findings"], list[Finding], strict=False)
         findings = sorted(dict.fromkeys(given), key=lambda each: -_SEVERITIES.index(each.severity))
         located = await asyncio.to_thread(lambda: [self._locate(each, turn.cwd) for each in findings])
-        lost = [finding for finding, place in zip(findings, located, strict=True) if not place]
+        misplaced = [finding for finding, place in zip(findings, located, strict=True) if not place]
         turn.data = {"findings": msgspec.to_builtins([*filter(None, located)])}
-        if lost and not self._has_corrected_lines:
+        if misplaced and not self._has_corrected_lines:
             self._has_corrected_lines = True
-            places = ", ".join(f"{finding.path}:{finding.line}" for finding in lost)
+            places = ", ".join(f"{finding.path}:{finding.line}" for finding in misplaced)
             return f"These lines do not exist: {places}. Reply with all the findings again, corrected."
-        for finding in lost:
+        for finding in misplaced:
             said = one_line(f"{finding.severity}, {finding.path}:{finding.line}, {finding.title}", 300)
             turn.emit(Notice(f"Left out a finding that cites no real line: {said}"))
-        # Those left out count too: a wrong line does not make a change sound.
+        # Misplaced findings count too: a wrong line number does not make a change sound.
         failing = _SEVERITIES[_SEVERITIES.index(self._fail_on) :] if self._fail_on else ()
         if count := sum(finding.severity in failing for finding in findings):
             message = f"The review has {plural(count, 'finding')} of severity {' or '.join(failing)}."
@@ -246,7 +246,7 @@ class Change(Struct, frozen=True):
         return "".join(sorted(kept)), too_large
 
     def count_lines(self, name: str) -> int:
-        """Of the new file or, if that was deleted, the old one. 0 if the repository has neither."""
+        """The line count of the new file or, if it was deleted, of the old one. 0 if there is neither."""
         if name.startswith("../") or "\0" in name:
             return 0
         if len(self.revisions) == 1 and name not in self.staged and os.path.lexists(self.top / name):
@@ -313,7 +313,7 @@ def _empty_tree(top: Path) -> str:
 
 
 def _content(path: Path) -> bytes | None:
-    """As git would store it: of a link, where it leads."""
+    """The content as git would store it, which for a link is its target."""
     if path.is_symlink():
         return os.fsencode(path.readlink())
     return path.read_bytes() if path.is_file() else None

@@ -35,25 +35,25 @@ class Runner:
         self._side_tasks: set[asyncio.Task[Any]] = set()
         self._is_closed = False
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._thread: int | None = None  # The loop's.
+        self._thread: int | None = None  # The id of the event loop's thread.
 
     async def run(self, work: Work, finish: Finish[T], listener: Emit | None = None) -> T:
         """Run `work` after any earlier work. `finish` then gets its error, and is never cancelled."""
         loop = asyncio.get_running_loop()
-        if self._loop not in (None, loop):  # Its connections and jobs belong to that one.
+        if self._loop not in (None, loop):  # Connections and jobs are bound to the first loop.
             raise RuntimeError("An agent stays on the event loop of its first turn. Resume it in a new one.")
         self._loop, self._thread = loop, threading.get_ident()
         async with self._lock:
             if self._is_closed:
                 raise RuntimeError("The agent is closed.")
             unsubscribe = self.subscribe(listener) if listener else None
-            self._task = asyncio.Task(work())  # Never eagerly: it must not run before it can be cancelled.
+            self._task = asyncio.Task(work())  # Never eager: work must not start before `_task` is set.
             finishing = asyncio.create_task(self._finish(self._task, finish))
             try:
                 return await asyncio.shield(finishing)
             except asyncio.CancelledError:
                 self.cancel()
-                while not finishing.done():  # Even if cancelled again, or the next turn would overlap it.
+                while not finishing.done():  # Ignore further cancels, or the next turn would overlap.
                     with suppress(asyncio.CancelledError):
                         await asyncio.wait([finishing])
                 raise
@@ -62,7 +62,7 @@ class Runner:
                     unsubscribe()
 
     async def run_beside(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Run `work` beside any turn. Closing cancels it, since its cost would reopen the session's log."""
+        """Run `work` concurrently with any turn. `aclose` cancels it, lest its cost reopen the log."""
         if not self._is_closed:
             self._side_tasks.add(task := asyncio.create_task(work()))
             task.add_done_callback(self._side_tasks.discard)
@@ -90,7 +90,7 @@ class Runner:
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
     def fail(self, error: Exception) -> None:
-        """End the work for an error in a callback, which a running tool must not take for its own."""
+        """Cancel the work and report `error`, which a running tool would otherwise catch as its own."""
         if self._task:
             self._callback_error = error
         self.cancel()
@@ -147,12 +147,12 @@ class Runner:
         self.cancel()
         if tasks := [task for task in (self._follow_up_task, *self._side_tasks) if task and task.cancel()]:
             await asyncio.wait(tasks)
-        self._follow_up_task = None  # One that was cancelled before it began has not reset this.
+        self._follow_up_task = None  # A task that is cancelled before it starts does not reset this.
         async with self._lock:
             pass
 
     async def run_last(self, work: Work) -> None:
-        """After `aclose`. `cancel` ends it, as it does a turn."""
+        """Run clean-up work after `aclose`. `cancel` interrupts it, as it does a turn."""
         self._task = asyncio.Task(work())
         with suppress(asyncio.CancelledError):
             await self._task

@@ -34,7 +34,7 @@ class SchemaCheck(Hooks):
     """Asks for an answer of the schema's shape, and sends one that misses it back to the model."""
 
     runs_in_subagents = False
-    hint = ""  # For a schema that is not the user's own.
+    hint = ""  # A subclass with a schema of its own replaces the hint for a mismatch.
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
@@ -57,7 +57,7 @@ class SchemaCheck(Hooks):
 
 
 class Schema:
-    """Whatever is wrong with a schema is found here; validation would meet it after the model is paid."""
+    """A JSON Schema, checked in full up front so that a fault in it costs no request."""
 
     def __init__(self, document: Json) -> None:
         draft = document.get("$schema", "")
@@ -118,7 +118,7 @@ class Schema:
         checked.add(id(resource.contents))
         if "$ref" in resource.contents:
             target = _follow(resource.contents, resolver)
-            if id(target.contents) not in checked:  # It can lie where no keyword leads.
+            if id(target.contents) not in checked:  # It may lie under a key that is no schema keyword.
                 self._validator_class.check_schema(target.contents)
                 referred = self._dialect.create_resource(target.contents)
                 self._check_references(referred, target.resolver, checked)

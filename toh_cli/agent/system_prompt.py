@@ -75,7 +75,7 @@ def minimal_sections(root: Path, system: str | None, instructions: Iterable[Inst
 
 
 def clean_sections(sections: Sections, redactor: Redactor) -> Sections:
-    """Safe to store and to send: valid Unicode, with no key in them."""
+    """The sections that have text, made safe to store and send: valid Unicode, with keys masked."""
     valid = {well_formed(name): well_formed(text) for name, text in sections.items() if text}
     return redactor.redact_content(valid)
 
@@ -86,7 +86,7 @@ def bullet_list(heading: str, items: Iterable[str]) -> str:
 
 
 def instruction_sections(files: Iterable[InstructionFile], are_nested: bool = False) -> Sections:
-    """One for each file and each import, named by its path."""
+    """A section for each instruction file and each of its imports, named by its path."""
     sections = {}
     for file in files:
         scope = f", for {', '.join(file.globs) or 'work'} in {file.folder}" if are_nested else ""

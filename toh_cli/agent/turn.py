@@ -72,11 +72,11 @@ class Hooks:
 
 def overridden_methods(hook: Hooks) -> list[str]:
     methods = ((name, method) for name, method in vars(Hooks).items() if iscoroutinefunction(method))
-    return [name for name, ours in methods if getattr(getattr(hook, name), "__func__", None) is not ours]
+    return [name for name, base in methods if getattr(getattr(hook, name), "__func__", None) is not base]
 
 
 class TurnContext(Struct, kw_only=True, eq=False):
-    """Made by `TurnBuilder`. The loop and the hooks fill in the second group of fields."""
+    """The state of one turn. `TurnBuilder` sets the first group of fields; the loop and hooks, the second."""
 
     id: str = field(default_factory=new_id)
     started: float = field(default_factory=time.monotonic)
@@ -92,14 +92,14 @@ class TurnContext(Struct, kw_only=True, eq=False):
     max_steps: int | None = None
     schema: Json | None = None  # For vendors with structured output.
     parent: TurnContext | None = None  # For a subagent, the turn that started it.
-    subagent: str = ""  # And its name, if it has one.
+    subagent: str = ""  # For a subagent, its name, if it has one.
 
     is_prompt_stored: bool = False
     steps: int = 0
     last_reply: AssistantMessage | None = None
-    text: str = ""  # The latest that the model has said, which at the end is its answer.
+    text: str = ""  # The model's latest text, which is its answer once the turn ends.
     tool_calls: list[ToolCallSummary] = []
-    decisions: dict[str, Decision] = {}  # What hooks have said of calls, by id.
+    decisions: dict[str, Decision] = {}  # The hooks' permission decisions, by call id.
     changes: tuple[FileChange, ...] = ()
     data: Any = None
     check: CheckResult | None = None

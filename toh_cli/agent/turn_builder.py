@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from toh_cli.core.questions import Answers, PlanRequest, PlanResponse, QuestionRequest
     from toh_cli.tools.mcp import McpServers
 
-_MCP_WAIT = 3.0  # Seconds. Tools that come later cost a cache miss.
+_MCP_WAIT = 3.0  # Seconds that a turn waits for servers started earlier. Late tools cost a cache miss.
 
 
 class TurnBuilder(Struct, kw_only=True, eq=False):
@@ -69,7 +69,7 @@ class TurnBuilder(Struct, kw_only=True, eq=False):
     overview: ProjectOverview = field(default_factory=ProjectOverview)
     mcp: McpServers | None = None
     mcp_has_head_start: bool = False
-    command_hooks: CommandHooks | None = None  # From when the settings first have any.
+    command_hooks: CommandHooks | None = None  # Created once the settings have a hook.
     variables: dict[str, str] = {}
 
     @property
@@ -87,7 +87,7 @@ class TurnBuilder(Struct, kw_only=True, eq=False):
         return {} if self.options.get("no_tools") else {**self.extra_mcp, **self.models.settings.mcp}
 
     async def connect_mcp(self, emit: Emit | None, *, retry: bool = True, ahead: bool = False) -> None:
-        """Without `emit`, what goes wrong is told later. Once started `ahead`, they barely hold up a turn."""
+        """Start the servers. Problems wait for an `emit`. After a start `ahead`, turns wait only briefly."""
         self.mcp_has_head_start |= ahead
         if (servers := self.mcp_settings) or self.mcp:
             from toh_cli.tools.mcp import McpServers
@@ -101,7 +101,7 @@ class TurnBuilder(Struct, kw_only=True, eq=False):
                 self.mcp.report(emit)
 
     def load_hooks(self) -> None:
-        """Before each turn. While an edit has broken the settings, the last good ones stay."""
+        """Reload the user's hooks. While an edit has broken the settings, the last good hooks stay."""
         try:
             entries = settings_entries(self.cwd)
         except TohError:
@@ -203,7 +203,7 @@ class TurnBuilder(Struct, kw_only=True, eq=False):
         return system_prompt.prompt_sections(self.cwd, system, instructions, skills, permissions)
 
     def _asking_tools(self, planning: Planning) -> list[Tool[Any]]:
-        """They depend on who can answer, and not on the mode, so that a change of mode keeps the cache."""
+        """The tools that ask the user. They do not depend on the mode, so changing it keeps the cache."""
         if not (self.answer or self.review_plan):
             return []
         from toh_cli.tools.ask_user import AskUserQuestionTool, ExitPlanModeTool
@@ -212,7 +212,7 @@ class TurnBuilder(Struct, kw_only=True, eq=False):
         return [*tools, ExitPlanModeTool(self.review_plan, planning.keep)] if self.review_plan else tools
 
     def _new_hooks(self, planning: Planning) -> list[Hooks]:
-        """The checkpoint closes last, so that it covers what another hook changes."""
+        """The checkpointer comes last, so that its checkpoint covers what the other hooks change."""
         own = map(self.checkpointer.attributing, self.own_hooks)
         schema_check = [self.schema_hook()] if self.schema_hook else []
         built_in = [self.overview, UrlTrust(), JobWatcher(), LoopDetector(), CacheMissDetector()]
@@ -233,7 +233,7 @@ def _workspace_tools(tool_set: ToolSet, route: Route | None, limits: ToolLimits)
     tools = workspace_tools(tool_set, prefers_patches=is_gpt)
     if all(limits.allows(tool.name) for tool in tools):
         return tools
-    # Only the standard tools each do one thing, so that some can be left out.
+    # Only the standard set has one tool for each action, so only there can some be left out.
     return workspace_tools("standard", prefers_patches=is_gpt and limits.allows("apply_patch"))
 
 

@@ -1,4 +1,4 @@
-"""`--attempts`: several agents work at once on copies of the workspace, and the first proven is applied."""
+"""`--attempts`: several agents work at once on copies of the workspace, and the first to pass is applied."""
 
 import asyncio
 import itertools
@@ -41,7 +41,7 @@ _INHERITED = (
     *("fallback_model", "system", "web_search", "no_tools", "tool_set"),
     *("max_tokens", "max_steps", "max_cost", "schema"),
 )
-_MAX_REPORTED_LENGTH = 1500  # Of a failed attempt's diff, and of its check's output, for the model.
+_MAX_REPORTED_LENGTH = 1500  # How much of a failed attempt's diff, and of its check's output, the model sees.
 
 
 class Race:
@@ -52,7 +52,7 @@ class Race:
         self._running: list[asyncio.Task[None]] = []
         self._winner: Attempt | None = None
         self._check = builder.new_check(is_required=True)
-        turn.hooks = ()  # They run in the attempts.
+        turn.hooks = ()  # The hooks run in the attempts instead.
 
     async def run(self, prompt: UserMessage, route: Route) -> Route:
         """Returns the route of the attempt that was applied."""
@@ -62,7 +62,7 @@ class Race:
         await self._require_possible()
         routes = await self._routes(route)
         self._check.require_allowed(turn)
-        if record_file(turn.cwd).exists():  # The copies would start with the change, and so not see it.
+        if record_file(turn.cwd).exists():  # An earlier turn changed a denied file; copies cannot tell.
             await self._check.begin(turn)
             await self._check.require_unchanged()
         turn.hooks = [self._check, self._builder.checkpointer]
@@ -78,8 +78,8 @@ class Race:
             for number, each in enumerate(routes, 1):
                 job = self._job(self._folder.path / str(number), each, history, prompt)
                 self._attempts.append(Attempt(number, each, job, turn, self._builder.own_hooks))
-            work = (run_processes(self._attempts, log), *(a.run(self._count, log) for a in self._attempts))
-            self._running = [*map(asyncio.create_task, work)]
+            runs = (attempt.run(self._share_cost, log) for attempt in self._attempts)
+            self._running = [*map(asyncio.create_task, (run_processes(self._attempts, log), *runs))]
             await self._find_winner()
         finally:
             await to_its_end(self._end())
@@ -108,7 +108,7 @@ class Race:
             raise TohError("USAGE", f"Attempts need the sandbox: {why}.", "Or use a check without attempts.")
 
     async def _routes(self, own: Route) -> list[Route]:
-        """One for each attempt. A model that cannot be used fails now, before any is paid."""
+        """A route for each attempt. An unusable model fails now, before any request is paid for."""
         named = self._builder.options.get("attempt_model") or ()
         routes = [
             self._builder.models.route(name if "/" in name else f"{own.provider}/{name}") for name in named
@@ -116,7 +116,8 @@ class Race:
         for route in routes:
             self._turn.model.tracker.require_price(route)
             await request_headers(self._builder.http, route)
-        routes += [] if any(route.reference == own.reference for route in routes) else [own]
+        if all(route.reference != own.reference for route in routes):
+            routes.append(own)
         return list(itertools.islice(itertools.cycle(routes), self._builder.attempts))
 
     def _job(self, folder: Path, route: Route, history: list[LogEntry], prompt: UserMessage) -> Job:
@@ -124,9 +125,7 @@ class Race:
         # A worktree's `.git` is only a pointer, and the attempt must not write where that leads.
         places = {*policy.tops, *(each for top in policy.tops for each in git_folders(top) if each.is_dir())}
         outermost = sorted(place for place in places if places.isdisjoint(place.parents))
-        options = cast(
-            Options, {name: value for name, value in builder.options.items() if name in _INHERITED}
-        )
+        options = cast(Options, {key: value for key, value in builder.options.items() if key in _INHERITED})
         if (schema := options.get("schema")) and not isinstance(schema, dict):
             options["schema"] = os.path.abspath(schema)
         rules = turn.permissions.rules()
@@ -146,14 +145,14 @@ class Race:
             mcp=dict(builder.extra_mcp),
             session_id=turn.session.id,
             entries=[*(entry for entry in history if not isinstance(entry, SessionHeader)), selection],
-            prompt=[_as_typed(part) for part in prompt.content],
+            prompt=[_escape_command(part) for part in prompt.content],
             overview=turn.sections,
             images=temporary_folder(),
             hooks=[HookSpec(overridden_methods(hook), hook.runs_in_subagents) for hook in builder.own_hooks],
             tools=[tool.spec() for tool in builder.own_tools],
         )
 
-    def _count(self, spender: Attempt, spent: Spent) -> None:
+    def _share_cost(self, spender: Attempt, spent: Spent) -> None:
         self._turn.model.tracker.add(spent.usage, spent.cost)
         for attempt in self._attempts:
             if attempt is not spender:
@@ -174,14 +173,14 @@ class Race:
                 elif await self._apply(attempt):
                     return
         for attempt in self._attempts:
-            if attempt.finished.result().is_in_doubt and await self._apply(attempt):
+            if attempt.finished.result().is_inconclusive and await self._apply(attempt):
                 return
         await asyncio.gather(*self._running)  # One of the program's hooks may have raised.
         if any(attempt.finished.result().is_overlaid for attempt in self._attempts):
-            await self._tell_of_saves()
+            await self._report_user_saves()
 
-    async def _tell_of_saves(self) -> None:
-        """They showed through the overlays, so they may be why no attempt has passed."""
+    async def _report_user_saves(self) -> None:
+        """Name the files saved meanwhile. They showed through the overlays, and may have failed the check."""
         turn = self._turn
         paths = (
             path for top in turn.permissions.policy.tops for path in turn.workspace.tree(top).paths(f"{top}/")
@@ -191,7 +190,7 @@ class Race:
             turn.emit(Notice(f"The attempts could see what changed in the workspace meanwhile: {names}."))
 
     async def _apply(self, attempt: Attempt) -> bool:
-        """Only a pass in the workspace counts.
+        """Apply an attempt, and keep it only if the check passes again in the real workspace.
 
         The user may have saved files since, and the attempt may have relied on what is not applied.
         """
@@ -216,7 +215,7 @@ class Race:
         return self._winner is not None
 
     async def _write(self, attempt: Attempt, work: AttemptWork) -> str:
-        """Why it cannot be applied; empty if it has been."""
+        """Write an attempt's changes to the workspace. Returns why that failed, or empty on success."""
 
         async def apply(turn: TurnContext) -> dict[str, str]:
             return await to_its_end(asyncio.to_thread(self._folder.apply, work))
@@ -231,7 +230,7 @@ class Race:
         return ""
 
     async def _take_back(self, work: AttemptWork) -> list[str]:
-        """Returns the paths that stay as they are."""
+        """Revert an applied attempt. Returns the paths that could not be reverted."""
 
         async def take_back(turn: TurnContext) -> list[str]:
             if so_far := await self._builder.checkpointer.so_far(turn):
@@ -260,7 +259,7 @@ class Race:
         turn.model.tracker.is_estimate = any(each.spent.is_estimate for each in attempts)
         turn.attempts = [attempt.result for attempt in attempts]
         self._check.runs = sum(each.result.check_runs for each in ([winner] if winner else attempts))
-        for attempt in attempts:  # The others' counts too, so that those of all steps add up to the turn's.
+        for attempt in attempts:  # Also emit the losers' step usage, so that it adds up to the turn's.
             for event in attempt.events:
                 if attempt is winner or isinstance(event, events.StepFinished):
                     turn.emit(event)
@@ -275,7 +274,7 @@ class Race:
         self._store([each for each in winner.entries if is_kept or not isinstance(each, SystemPrompt)])
 
     def _store_failures(self) -> None:
-        """With the prompt as an attempt stored it, since a hook or the provider may have refused it."""
+        """Log the failures with an attempt's copy of the prompt. There is none if the prompt was refused."""
         ended = (attempt.finished.result() for attempt in self._attempts if attempt.finished.done())
         if prompt := next((entry for each in ended for entry in each.entries if _is_prompt(entry)), None):
             reports = ["This was tried on copies of the workspace. Nothing of it was applied."]
@@ -283,14 +282,14 @@ class Race:
             self._store([replace(prompt, content=(*prompt.content, Note("\n\n".join(reports))))])
 
     def _store(self, entries: list[LogEntry]) -> None:
-        """As this turn's. The session keeps its model."""
+        """Log an attempt's entries as this turn's. The session keeps its own model selection."""
         turn = self._turn
         own = (replace(entry, turn=turn.id) if _is_prompt(entry) else entry for entry in entries)
         turn.store(*own, self._builder.models.selection)
         turn.is_prompt_stored = True
 
     def _failure(self) -> TohError:
-        """The budget, or a fault that kept every attempt from its check, is the better explanation."""
+        """The turn's error. A spent budget, or a fault that kept all attempts from the check, comes first."""
         ended = [attempt.finished.result() for attempt in self._attempts]
         errors = [each.error for each in ended if each.error and not each.has_passed]
         reasons = {error.reason for error in errors}
@@ -307,6 +306,6 @@ def _is_prompt(entry: LogEntry) -> TypeGuard[UserMessage]:
     return isinstance(entry, UserMessage) and bool(entry.turn)
 
 
-def _as_typed(part: UserPart) -> UserPart:
-    """A command has been expanded already, and a space keeps its text from being taken for another."""
+def _escape_command(part: UserPart) -> UserPart:
+    """Add a space before a leading `/`, so that an attempt does not expand the prompt a second time."""
     return Text(f" {part.text}") if isinstance(part, Text) and part.text.startswith("/") else part

@@ -1,4 +1,4 @@
-"""One attempt as the toh that started it sees it, and what the two send each other over a socket."""
+"""The parent process's handle on one attempt, and the messages that the two exchange over a socket."""
 
 import asyncio
 import os
@@ -29,9 +29,9 @@ from toh_cli.sessions.session import LogEntry, Session
 from toh_cli.tools.workspace import Workspace
 
 SIZE_BYTES = 8
-STOP_SECONDS = 5  # After which an attempt that was told to stop is ended by force.
+STOP_SECONDS = 5  # How long an attempt has to stop before it is killed.
 
-# The same toh, and no module of the working folder's. As in `__main__`, httpx must not load its command line.
+# Takes the parent's `sys.path`, to import the same toh. As in `__main__`, httpx must not load its CLI.
 _PROGRAM = """
 import gc, sys
 gc.set_threshold(50_000)
@@ -47,7 +47,7 @@ class Copy(NamedTuple):
 
 
 class HookSpec(NamedTuple):
-    methods: list[str]  # Those that it overrides.
+    methods: list[str]  # The methods that the hook overrides.
     runs_in_subagents: bool
 
 
@@ -60,7 +60,7 @@ class RouteName(NamedTuple):
 class Job(Struct, kw_only=True):
     """The first message to an attempt. The end of the stream tells it to stop."""
 
-    checkpoints: Path  # Where it keeps its own, apart from the workspace's.
+    checkpoints: Path  # The attempt's own store, apart from the workspace's.
     copies: list[Copy]
     roots: list[Path]  # The working folder, then the added ones.
     options: Options
@@ -69,13 +69,13 @@ class Job(Struct, kw_only=True):
     entries: list[LogEntry]  # The session so far.
     prompt: Sequence[UserPart]
     overview: dict[str, str]  # Sections of the system prompt that are the same for all.
-    images: Path | None  # Their folder, if the session is not stored.
+    images: Path | None  # The temporary image folder, if the session is not stored.
     hooks: list[HookSpec]
     tools: list[ToolSpec]
 
 
 class Spent(Struct):
-    """Each attempt reports its own, and is told of the others'."""
+    """The cost of one request. An attempt reports its own, and is told of the other attempts'."""
 
     usage: Usage
     cost: float | None
@@ -89,13 +89,13 @@ class Callback(Struct):
     method: str
     arguments: tuple[Any, ...]
     entries: list[LogEntry]  # What the attempt has added to the session.
-    fields: dict[str, Any]  # Of its turn.
+    fields: dict[str, Any]  # The current values of some of the attempt's `TurnContext` fields.
     is_subagent: bool
 
 
 class Reply(Struct):
     id: int
-    value: Any  # Or the `ToolError` to raise.
+    value: Any  # The return value, or a `ToolError` to raise.
 
 
 class Error(NamedTuple):
@@ -118,17 +118,17 @@ class Finished(Struct):
     entries: list[LogEntry] = []
     is_mounted: bool = True
     is_overlaid: bool = False
-    raced: list[bytes] = []  # The paths that a command changed when the real ones had been saved anew.
+    raced: list[bytes] = []  # Paths that a command changed after the user had saved the real file.
 
     @property
     def has_passed(self) -> bool:
-        """A call that had nobody to approve it does not take away from the proof."""
+        """Whether the check passed. A call that was blocked for want of approval does not void the pass."""
         is_complete = not self.error or self.error.reason == "PERMISSION_DENIED"
         return is_complete and bool(self.result.check and self.result.check.ok)
 
     @property
-    def is_in_doubt(self) -> bool:
-        """Away from the workspace's path, a check that failed may have tested the original."""
+    def is_inconclusive(self) -> bool:
+        """Whether the check failed in an unmounted copy, where it may have tested the original files."""
         has_failed = self.error is not None and self.error.reason == "CHECK_FAILED"
         return has_failed and not self.is_mounted and bool(self.result.changes)
 
@@ -140,15 +140,16 @@ def encode(message: object) -> bytes:
 
 async def run_processes(attempts: Sequence["Attempt"], log: Path) -> None:
     """Returns once all have ended. Imports are most of a start, so one program does them and then forks."""
-    groups = [attempts] if sys.platform == "linux" else [[each] for each in attempts]  # macOS may crash.
+    can_fork = sys.platform == "linux"  # On macOS a forked process may crash.
+    groups = [attempts] if can_fork else [[each] for each in attempts]
     processes = []
     with ExitStack() as cleanup:
         for attempt in attempts:
-            cleanup.enter_context(attempt.far_end)
+            cleanup.enter_context(attempt.child_socket)
         errors = cleanup.enter_context(log.open("ab"))
-        acquire_lock(errors.fileno(), 0)  # They inherit it, which tells a later toh when they have all ended.
+        acquire_lock(errors.fileno(), 0)  # The children inherit it, and so show that they still run.
         for group in groups:
-            sockets = [attempt.far_end.fileno() for attempt in group]
+            sockets = [attempt.child_socket.fileno() for attempt in group]
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-c", _PROGRAM, " ".join(map(str, sockets))),
                 *map(os.path.abspath, sys.path),
@@ -157,7 +158,7 @@ async def run_processes(attempts: Sequence["Attempt"], log: Path) -> None:
                 stderr=errors,
                 pass_fds=sockets,
                 env=_environment(),
-                start_new_session=True,  # Ctrl+C is for toh, which stops them in good order.
+                start_new_session=True,  # Ctrl+C goes to the parent, which stops them cleanly.
             )
             processes.append(process)
     for process in processes:
@@ -168,14 +169,14 @@ class Attempt:
     def __init__(
         self, number: int, route: Route, job: Job, turn: TurnContext, hooks: Sequence[Hooks]
     ) -> None:
-        """`hooks` are the program's own."""
+        """`hooks` are those that the Python program gave to `Agent`. They run in this process."""
         self.route = route
         self.job = job
         self.result = AttemptResult(number, route.reference)
         self.events: list[Event] = []
         self.finished = asyncio.Future[Finished]()
         self.spent = UsageTracker()
-        self._socket, self.far_end = socket.socketpair()
+        self._socket, self.child_socket = socket.socketpair()
         self._turn = turn
         self._hooks = hooks
         self._workspace = Workspace(Path(relocated(str(turn.cwd), job.copies)), turn.redactor)
@@ -286,6 +287,6 @@ class Attempt:
 
 
 def _environment() -> dict[str, str]:
-    """The attempt changes its working folder."""
+    """The environment with TOH_HOME made absolute, since an attempt changes its working folder."""
     home = os.environ.get("TOH_HOME")
     return os.environ | ({"TOH_HOME": os.path.abspath(os.path.expanduser(home))} if home else {})

@@ -21,7 +21,7 @@ from toh_cli.agent.attempts.attempt import Copy
 from toh_cli.core.file_tree import CACHE_FOLDERS, is_bulky
 from toh_cli.core.paths import relocated
 
-_MAX_COPIED_FILES, _MAX_COPIED_BYTES = 2000, 64 << 20  # Where an overlay can be had instead.
+_MAX_COPIED_FILES, _MAX_COPIED_BYTES = 2000, 64 << 20  # Past these, an overlay is used if possible.
 # Where installers write the project's path: editable installs, and the launchers of commands.
 _STORES_PATHS = re.compile(r"/site-packages/([^/]*\.(pth|egg-link)|__editable__[^/]*\.py)$|/\.?bin/[^/]+$")
 _MAX_LAUNCHER_BYTES = 1 << 20
@@ -51,7 +51,7 @@ class Underlay(NamedTuple):
 
 
 def enter_mount_namespace() -> bool:
-    """False where mounts cannot be had. The process must have no threads yet."""
+    """False if this system allows no private mounts. The process must have no threads yet."""
     if sys.platform != "linux":
         return False
     if not (child := os.fork()):  # A trial, since a process cannot leave a namespace that it may not use.
@@ -87,7 +87,7 @@ def mount_copies(copies: Sequence[Copy], *, may_overlay: bool) -> list[Underlay]
 
 
 def make_separate_copies(copies: Sequence[Copy]) -> None:
-    """For use at their own paths."""
+    """Make copies that work without mounts, by rewriting the paths that lead to the originals."""
     for original, folder in copies:
         folder.mkdir(parents=True)
         _copy_files(original, folder)
@@ -98,7 +98,7 @@ def make_separate_copies(copies: Sequence[Copy]) -> None:
 
 
 def _walk(top: Path, *, leave_bulky: bool = False) -> Iterator[tuple[os.DirEntry[str], bool]]:
-    """Each entry but caches, a folder before what it holds, and whether it is one that is not entered."""
+    """Each entry except caches, parents first, and whether it is a bulky folder that is not entered."""
     pending = [str(top)]
     while pending:
         entries: list[os.DirEntry[str]] = []
@@ -106,9 +106,9 @@ def _walk(top: Path, *, leave_bulky: bool = False) -> Iterator[tuple[os.DirEntry
             entries = [entry for entry in os.scandir(pending.pop()) if entry.name not in CACHE_FOLDERS]
         for entry in entries:
             is_folder = entry.is_dir(follow_symlinks=False)
-            is_left = is_folder and leave_bulky and is_bulky(entry)
-            yield entry, is_left
-            if is_folder and not is_left:
+            is_skipped = is_folder and leave_bulky and is_bulky(entry)
+            yield entry, is_skipped
+            if is_folder and not is_skipped:
                 pending.append(entry.path)
 
 
@@ -125,17 +125,17 @@ def _is_large(top: Path) -> bool:
 def _copy_files(original: Path, folder: Path, *, leave_bulky: bool = False) -> list[Path]:
     """Returns the bulky folders, whose copies are empty. Pipes, sockets and unreadable files are left out."""
     folders, bulky = [(str(original), str(folder))], []
-    for entry, is_left in _walk(original, leave_bulky=leave_bulky):
+    for entry, is_skipped in _walk(original, leave_bulky=leave_bulky):
         target = f"{folder}{entry.path.removeprefix(str(original))}"
         with suppress(PermissionError, FileNotFoundError):
             if entry.is_dir(follow_symlinks=False):
                 os.mkdir(target)
                 folders.append((entry.path, target))
-                bulky += [Path(entry)] if is_left else []
+                bulky += [Path(entry)] if is_skipped else []
             elif entry.is_symlink() or entry.is_file():
                 shutil.copyfile(entry, target, follow_symlinks=False)
                 _copy_attributes(entry.path, target)
-    for source, target in reversed(folders):  # Last, since a mode may not allow what was done inside.
+    for source, target in reversed(folders):  # Last, since a read-only mode would block the copying.
         with suppress(FileNotFoundError):
             _copy_attributes(source, target)
     return bulky
@@ -147,7 +147,7 @@ def _copy_attributes(source: str | Path, target: str | Path) -> None:
         os.chown(target, status.st_uid, status.st_gid, follow_symlinks=False)
     if not stat.S_ISLNK(status.st_mode):
         os.chmod(target, stat.S_IMODE(status.st_mode))
-        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))  # Builds go by these.
+        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))  # Build tools compare these times.
 
 
 def _retarget(entry: os.DirEntry[str], copy: Copy, copies: Sequence[Copy]) -> None:
@@ -165,11 +165,11 @@ def _retarget(entry: os.DirEntry[str], copy: Copy, copies: Sequence[Copy]) -> No
 
 
 def _overlay(original: Path, place: Path, storage: Path) -> bool:
-    """False if it cannot be had, or would differ from a copy."""
+    """Mount an overlay of `original` at `place`. False if that fails, or would differ from a copy."""
     status = original.stat()
     # A user namespace cannot write another owner's files, and an overlay leaves out the mounts in a folder.
     is_foreign = os.geteuid() and (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
-    inside = os.fsencode(f" {original}/").replace(b" ", rb"\040").replace(rb"\040", b" ", 1)
+    inside = b" " + os.fsencode(f"{original}/").replace(b" ", rb"\040")  # As the mount table spells it.
     if is_foreign or inside in Path("/proc/self/mounts").read_bytes():
         return False
     upper, work = (tempfile.mkdtemp(dir=storage) for _ in range(2))
@@ -197,7 +197,7 @@ def _unshare() -> None:
         settings = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
         for name, text in settings.items():
             Path("/proc/self", name).write_text(text)
-    _mount("none", Path("/"), flags=_RECURSIVE | _SLAVE)  # Or the mounts could spread to other processes.
+    _mount("none", Path("/"), flags=_RECURSIVE | _SLAVE)  # Keeps these mounts from other processes.
 
 
 def _mount(source: str, target: Path, kind: str = "", *, flags: int = 0, options: str = "") -> None:

@@ -1,4 +1,4 @@
-"""The folder of a turn's attempts, and the way from one of them into the workspace. All of this blocks.
+"""The folder of a turn's attempts, and applying one attempt to the workspace. All of this blocks.
 
 What is applied is first written to a journal in that folder. From there it is taken back if the check fails
 on it, or by the next toh if a kill has left it half written.
@@ -43,11 +43,11 @@ _VERSION = ".v2"  # Ends a folder's name, so that toh never cleans up a journal 
 
 
 class AttemptWork:
-    """What an attempt has changed, as it bears on the workspace at `root`."""
+    """An attempt's changes, with their paths mapped to the workspace at `root`."""
 
     def __init__(self, root: Path, job: Job, raced: Collection[bytes]) -> None:
         self.root = root
-        # That of its one turn, unless it changed nothing.
+        # The checkpoint of the attempt's only turn, unless that changed nothing.
         self.sources = [*filter(None, map(read_checkpoint, job.checkpoints.glob("*/*/*.log")))][:1]
         self._raced = raced
         self._began = time.time_ns()
@@ -70,7 +70,7 @@ class AttemptWork:
                 self.left_out.update(moved(each.path) for each in call.changes if not each.after)
 
     def backwards(self) -> Iterator[list[Change]]:
-        """Each path's steps with their ends swapped, so that to revert them is to do them."""
+        """Each path's steps with `before` and `after` swapped, so that reverting them applies them."""
         for path, steps in self._steps.items():
             if path not in self.left_out and path not in self._output:
                 swapped = [Change(path, c.after, c.before, is_ignored=c.is_ignored) for c in steps]
@@ -79,9 +79,9 @@ class AttemptWork:
                 yield swapped[::-1]
 
     def remove_check_output(self, turn: Checkpoint) -> None:
-        """After a failed check in the workspace.
+        """Revert what a failed check wrote in the workspace.
 
-        Only what the attempt's own check wrote too, since any other file may be a save of the user's.
+        This is limited to what the attempt's own check also wrote, since the user may have saved the rest.
         """
         calls = [call for call in turn.calls if call.label == CHECK_CALL and call.time > self._began]
         reversion = Reversion(self.root, Contents([turn]))
@@ -98,7 +98,7 @@ class AttemptWork:
 
 
 class AttemptsFolder:
-    """Locked for as long as its toh lives. Like all of toh's own, it is hidden from tools and commands."""
+    """Holds the copies and the journal. It is locked while toh runs, and hidden from tools and commands."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -111,7 +111,7 @@ class AttemptsFolder:
 
     @classmethod
     def create(cls) -> "AttemptsFolder":
-        """It gets its name once it is locked, or another toh could take it for a killed one's."""
+        """Lock the folder under a hidden name first, or another toh could remove it as abandoned."""
         name = os.urandom(6).hex() + _VERSION
         (hidden := Path(os.path.realpath(attempts_dir()), f".{name}")).mkdir(0o700, parents=True)
         folder = cls(hidden)
@@ -148,16 +148,16 @@ class AttemptsFolder:
                 os.utime(path, (self.made,) * 2, follow_symlinks=False)
 
     def keep(self) -> None:
-        """What has been applied stays."""
+        """Delete the journal, so that the applied changes can no longer be taken back."""
         for journal in self.path.glob("*.log"):
             delete_checkpoint(journal)
 
     def take_back(self) -> list[str]:
-        """Returns the paths that stay as they are, since the user has changed the same lines."""
+        """Revert the journal. Returns the paths left as they are, as when the user changed the same lines."""
         left: list[str] = []
         for journal in read_checkpoints(self.path):
             for folder in {Path(os.fsdecode(path)).parent for path in journal.steps()}:
-                for temp in folder.glob(f".toh-{'?' * 12}.tmp"):  # Of a write that a kill cut short.
+                for temp in folder.glob(f".toh-{'?' * 12}.tmp"):  # Left by a write that a kill cut short.
                     temp.unlink(missing_ok=True)
             reversion = Reversion(Path("/"), Contents([journal]))
             reversion.revert(journal.steps().values())
@@ -169,7 +169,7 @@ class AttemptsFolder:
     def remove(self) -> None:
         try:
             self.take_back()
-            for parent, names, _ in os.walk(self.path):  # A project, or an overlay, can have closed folders.
+            for parent, names, _ in os.walk(self.path):  # Projects and overlays can have unwritable folders.
                 for folder in (f"{parent}/{name}" for name in names):
                     if not (os.path.islink(folder) or os.access(folder, os.R_OK | os.W_OK | os.X_OK)):
                         os.chmod(folder, 0o700)
@@ -179,13 +179,13 @@ class AttemptsFolder:
 
 
 def remove_abandoned() -> Iterator[str]:
-    """What killed tohs have left. Yields what the user should know."""
-    # An attempt's process would take changes back in its copy.
+    """Remove the attempt folders of killed toh processes. Yields notices for the user."""
+    # Skipped inside an attempt's process, which would revert the changes only in its copy.
     for path in () if checkpoints.private_stores else attempts_dir().glob(f"[!.]*{_VERSION}"):
         with suppress(OSError, TohError):  # It is in use, or another toh was faster.
             folder = AttemptsFolder(path)
             with suppress(FileNotFoundError), folder.log.open("rb") as log:
-                acquire_lock(log.fileno(), STOP_SECONDS)  # One that is still ending could write here again.
+                acquire_lock(log.fileno(), STOP_SECONDS)  # Wait for attempts that could still write here.
             for journal in read_checkpoints(path):
                 fate = "It is taken back"
                 if journal.finished:  # The user may have built on it since.

@@ -45,14 +45,14 @@ from toh_cli.sessions.session import LogEntry, Session
 from toh_cli.tools.tool import Tool, ToolContext
 
 _UNREPORTED = (events.ToolCallDelta, events.ToolCallProgress, events.SubagentEvent, events.TurnStarted)
-_TURN_FIELDS = ("steps", "last_reply", "text", "tool_calls")  # Those that a hook may want to read.
+_TURN_FIELDS = ("steps", "last_reply", "text", "tool_calls")  # The fields that a hook may read.
 
 
 def main(sockets: list[int]) -> None:
-    """Run an attempt on each."""
+    """Run an attempt for each socket, forking if there are several."""
     if len(sockets) == 1:
         _run_attempt(sockets[0])
-    # Each would import these on demand.
+    # Import these once before the fork, or each attempt would on demand.
     import toh_cli.agent.attempts.results
     import toh_cli.sessions.checkpoints.history
     import toh_cli.tools.masking
@@ -70,7 +70,7 @@ def main(sockets: list[int]) -> None:
         os.close(own)
     for child in children:
         os.waitpid(child, 0)
-    os._exit(0)  # Sooner than Python would free each object.
+    os._exit(0)  # Skips the slow freeing of every object at shutdown.
 
 
 def _run_attempt(descriptor: int) -> NoReturn:
@@ -95,7 +95,7 @@ def _run_attempt(descriptor: int) -> NoReturn:
 
 
 def _move_job(job: Job) -> None:
-    """Have the options mean the same for copies that are at other paths, and close the originals."""
+    """Rewrite the job's paths for copies that are not mounted, and deny edits to the originals."""
 
     def moved(rule: str) -> str:
         return relocated(rule.replace(":~/", f":{Path.home()}/", 1), job.copies)
@@ -113,7 +113,7 @@ class _Channel:
 
     def __init__(self, descriptor: int) -> None:
         self.has_ended = False
-        self.is_in_use = False  # Whether an agent runs, which has to be ended in good order.
+        self.is_in_use = False  # Whether an agent is running, and so needs time to stop cleanly.
         self.inbox = asyncio.Queue[object]()
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
@@ -130,7 +130,7 @@ class _Channel:
         return None
 
     def listen(self, loop: asyncio.AbstractEventLoop) -> None:
-        """In a thread, so that the end is heard during the copying too."""
+        """Forward messages to `inbox`. It runs in a thread, so that a stop is noticed during the copying."""
         while not self.has_ended:
             message = self.receive()
             self.has_ended = message is None
@@ -160,7 +160,7 @@ class _SaveWatcher(Hooks):
     """
 
     def __init__(self, checkpointer: Checkpointer, underlays: list[copies.Underlay]) -> None:
-        self.is_raced: dict[bytes, bool] = {}  # For each path that has been changed.
+        self.is_raced: dict[bytes, bool] = {}  # Has a key for every changed path.
         self._checkpointer = checkpointer
         self._underlays = underlays
 
@@ -196,7 +196,7 @@ class _AttemptAgent(Agent):
         self._stop_reporting = self.subscribe(self._report)
         policy = self._permissions.policy
         policy.roots += job.roots[1:]
-        if not is_mounted:  # They are in toh's own folder, which is otherwise secret.
+        if not is_mounted:  # The copies are in toh's data folder, which is otherwise secret.
             policy.readable += tuple(copy.folder for copy in job.copies)
 
     async def work(self) -> None:
@@ -227,8 +227,8 @@ class _AttemptAgent(Agent):
                 turn.hooks = [*turn.hooks[:-1], self._saves, turn.hooks[-1]]
         return turn
 
-    def _place_images(self) -> None:
-        """They go where those of the real session do."""
+    def _choose_image_store(self) -> None:
+        """Keep the parent session's image store, which `work` has selected."""
 
     async def _report_result(self, error: Exception | None) -> TurnResult:
         self._stop_reporting()  # What follows is about this process's own checkpoint.
