@@ -20,21 +20,21 @@ _BASH_OPTION = r"(run_in_background|dangerouslyDisableSandbox|timeout) *:.*"
 class ClaudeRule(Struct, frozen=True):
     text: str  # As it was written.
     effect: Effect
-    tool: str  # It can hold `*`. Empty if the text is no rule.
-    specifier: str = ""  # What is in the brackets.
-    converted: str = ""  # Empty if no rule of toh's means the same.
+    tool: str  # May hold `*`. Empty if the text is not a rule.
+    specifier: str = ""  # The text between the parentheses.
+    converted: str = ""  # The same rule in toh's syntax. Empty if toh has no equivalent.
 
 
 def read_rule(text: str, effect: Effect, folder: Path, root: Path) -> ClaudeRule:
-    """`folder` is the project's, or else that of the user's file. `converted` counts from `root`."""
+    """`folder` is the project, or the folder of the user's file. Converted paths are relative to `root`."""
     if "\0" in text or not (found := re.fullmatch(r"(?s)\s*([\w*.-]+)\s*(?:\((.*)\))?\s*", text)):
         return ClaudeRule(text, effect, "")
     tool, specifier = _FORMER_NAMES.get(found[1], found[1]), (found[2] or "").strip()
-    if effect != "allow" and tool.title() in ("Bash", *_READING, *_EDITING):  # As toh spells its own.
+    if effect != "allow" and tool.title() in ("Bash", *_READING, *_EDITING):  # toh's rules are lower case.
         tool = tool.title()
     specifier = "" if specifier == "*" else specifier
     if tool == "Bash":
-        specifier = re.sub(r":\*$", " *", specifier.replace("\xa0", " "))  # As when copied from a page.
+        specifier = re.sub(r":\*$", " *", specifier.replace("\xa0", " "))  # Web pages give no-break spaces.
         converted = _command_rule(specifier, effect)
     elif tool in _READING + _EDITING and (specifier or tool in ("Read", "Edit") or effect == "allow"):
         pattern = _path_pattern(specifier, effect, folder, root) if specifier else "*"
@@ -56,7 +56,7 @@ def holds_key(rule: str) -> bool:
 
 
 def _command_rule(pattern: str, effect: Effect) -> str:
-    """toh judges a command word by word, so a deny rule about its plain text has no counterpart."""
+    """toh matches a command word by word, so it cannot express a deny or ask rule about the raw text."""
     if not pattern:
         return "bash:*"
     if re.fullmatch(_BASH_OPTION, pattern) or not (commands := parse_command(pattern)):
@@ -69,7 +69,7 @@ def _command_rule(pattern: str, effect: Effect) -> str:
 
 
 def _path_pattern(pattern: str, effect: Effect, folder: Path, root: Path) -> str:
-    """These follow gitignore, with anchors of their own."""
+    """Convert a gitignore-style pattern: `//` starts at the system's root, `~/` at home, `/` at `folder`."""
     pattern = pattern.replace("\\[", "[[]").replace("\\]", "]")
     if pattern.startswith(("//", "~/")):
         return pattern.removeprefix("/")
@@ -77,10 +77,11 @@ def _path_pattern(pattern: str, effect: Effect, folder: Path, root: Path) -> str
     name = pattern if effect == "allow" else pattern.removesuffix("/**") or pattern
     if "/" not in (name := name.rstrip("/") or name) and name not in (".", ".."):
         return f"**/{name}"
-    start = (
-        os.path.relpath(folder, root) if root.is_relative_to(folder) else folder if pattern[0] == "/" else ""
-    )
+    if root.is_relative_to(folder):
+        start = os.path.relpath(folder, root)
+    else:
+        start = str(folder) if pattern[0] == "/" else ""
     relative = os.path.normpath(os.path.join(start, pattern.lstrip("/")))
     if effect == "allow" and "/" not in relative and "*" in relative.replace("**", ""):
-        return f"{root}/{relative}"  # Alone, it would match at any depth.
+        return f"{root}/{relative}"  # Without a slash, the pattern would match at any depth.
     return f"./{relative}" if relative.startswith("~") else relative

@@ -11,6 +11,7 @@ from toh_cli.config.inventory import Item, State
 from toh_cli.config.resources import CustomCommand, Resource, Resources, Skill, Subagent, model_family
 from toh_cli.config.trust import Origin, Program, TrustItem, untrusted
 
+# A shell command in a body: a fenced ```! block, or an inline !`command`.
 _SHELL = r"(?m)^[ \t]*```![ \t]*\n((?s:.*?))\n[ \t]*```[ \t]*$|(?<!\S)!`([^`\n]+)`"
 # `$1.50` and `$5k` are prices. Names are ASCII, since Chinese and Japanese put no space after one.
 _PLACEHOLDER = (
@@ -19,15 +20,15 @@ _PLACEHOLDER = (
 _AWK_PROGRAM = r"awk\b[^\n|`]{0,200}?('[^'\n]{0,200}(?:\{[^']{0,2000}\}|\$\d+ ?[<>=!~])[^'\n]{0,200}')"
 _QUOTED = r"""(?s)\\.|"(?:\\.|[^"\\])*"|'[^']*'|(["'])"""  # The group is a quote that is still open.
 _TYPED_WORD = r"""(?s)(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|[^ \t\r\n])+[ \t\r\n]*"""  # With the blanks after it.
-_INERT = r"[\w@%+=:,./ -]*"
+_INERT = r"[\w@%+=:,./ -]*"  # A value that the shell cannot take for code.
 
 _COMMON_FIELDS = ("name", "description", "when_to_use", "model")
 
 
 class Piece(NamedTuple):
     text: str
-    is_shell: bool = False  # Then its output takes its place.
-    written: str = ""  # A shell command with its marks, as in the file.
+    is_shell: bool = False  # If so, the command's output replaces it.
+    written: str = ""  # The shell command with its delimiters, as in the file.
 
 
 def split_body(body: str) -> Iterator[Piece]:
@@ -39,7 +40,7 @@ def split_body(body: str) -> Iterator[Piece]:
 
 
 def fill_in(body: str, arguments: str, names: Sequence[str], variables: Mapping[str, str]) -> list[Piece]:
-    """`names` are those of the positional arguments. Arguments that find no place follow the body."""
+    """`names` names the positional arguments. Arguments that no placeholder uses are appended to the body."""
     try:
         words, typed = shlex.split(arguments), re.findall(_TYPED_WORD, arguments)
     except ValueError:  # An apostrophe in ordinary prose.
@@ -67,7 +68,7 @@ def fill_in(body: str, arguments: str, names: Sequence[str], variables: Mapping[
 
 
 def _placeholders(text: str) -> Iterator[re.Match[str]]:
-    """The `$1` of an awk program is awk's."""
+    """The placeholders in `text`, except a `$1` or the like that belongs to an awk program."""
     programs = [range(*match.span(1)) for match in re.finditer(_AWK_PROGRAM, text)]
     for match in re.finditer(_PLACEHOLDER, text):
         if not (match[2].isdigit() and not match[1] and any(match.start() in each for each in programs)):
@@ -127,7 +128,7 @@ def resource_items(resources: Resources) -> list[Item]:
 
 
 def _model_items(resource: Resource) -> list[TrustItem]:
-    """A model decides where code is sent. An alias stays with the session's vendor."""
+    """Naming a model needs trust, as it decides where code is sent. An alias keeps the session's vendor."""
     is_unused = isinstance(resource, CustomCommand) and not resource.is_for_user
     if is_unused or not (resource.source.project and resource.model) or model_family(resource.model):
         return []

@@ -1,4 +1,4 @@
-"""Stored keys and sign-ins. `credentials.json` lists them, so the keyring is opened only for one it holds."""
+"""Stored keys and sign-ins. `credentials.json` lists them all, so the keyring is opened only when needed."""
 
 import asyncio
 import os
@@ -30,18 +30,18 @@ KEYRING_TIME_LIMIT = 8.0  # Long enough to click through an unlock dialog.
 _SERVICE = "toh"
 
 T = TypeVar("T")
-_unanswered: list[Future[Any]] = []
+_unanswered: list[Future[Any]] = []  # Keyring calls that timed out, and may still be blocked.
 
 
 class SecretLocation(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Where a secret is."""
+    """A secret that is kept in the credentials file, or the name under which the keyring has it."""
 
     secret: Secret | None = None  # Only where there is no keyring.
-    account: str = ""  # Its name in the keyring, new for each secret so that a copy in memory is never stale.
+    account: str = ""  # The keyring entry's name. It is new for each secret, so a cached copy is never stale.
 
 
 class OAuthCredential(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How to refresh and revoke an access token. Its own URLs keep the refresh token with its issuer."""
+    """How to refresh and revoke an access token. The URLs are stored, so tokens go only to their issuer."""
 
     issuer: str
     client_id: str
@@ -78,7 +78,7 @@ _from_keyring: dict[str, Secret] = {}
 
 
 def tokens_in(secret: Secret) -> list[str]:
-    """The secret itself, or those that it holds if it is the JSON record of an MCP sign-in."""
+    """The tokens inside the JSON record of an MCP sign-in. For any other secret, the secret itself."""
     quoted = re.findall(r'"(?:\w+_token|client_secret)":("(?:[^"\\]|\\.)+")', secret.reveal())
     return [msgspec.json.decode(each) for each in quoted] or [secret.reveal()]
 
@@ -94,11 +94,11 @@ def sign_in_file(name: str, suffix: str) -> Path:
 
 @cache
 def persistent_id(file: Path) -> str:
-    """A random UUID that stays the same. Each vendor has its own, so that none can match another's."""
+    """A random UUID, kept in `file`. Each vendor gets its own, so that vendors cannot correlate them."""
     with suppress(OSError, ValueError):
         return str(uuid.UUID(file.read_bytes().decode().strip()))
     id = str(uuid.uuid4())
-    with suppress(OSError):  # A read-only home must not stop a request. Nor need one wait for an fsync.
+    with suppress(OSError):  # A read-only home must not stop a request, and an fsync would delay it.
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(f"{id}\n")
     return id
@@ -131,7 +131,7 @@ async def secret_of(location: SecretLocation) -> Secret | None:
 
 
 async def read_secret(location: SecretLocation) -> Secret | None:
-    """As `secret_of`, but it also proves that the keyring still answers."""
+    """Like `secret_of`, but skips the cache, and so proves that the keyring still answers."""
     if not location.account:
         return location.secret
     try:
@@ -175,7 +175,7 @@ async def store_key(
 
 
 async def delete_key(name: str) -> bool:
-    """Whether there was one."""
+    """Returns whether a key was stored under `name`."""
     entry = stored_keys().get(name)
     if entry is None:
         return False
@@ -200,7 +200,7 @@ async def _into_keyring(name: str, secret: Secret) -> SecretLocation:
 
 
 def _replace_entry(name: str, entry: StoredKey | None) -> StoredKey | None:
-    """Put `entry` in the place of the one that is returned. It can wait for another process."""
+    """Store `entry`, or delete for None, and return the previous one. May block on another process."""
     path = credentials_file()
     with locked(path):
         entries = stored_keys()
@@ -214,7 +214,7 @@ def _replace_entry(name: str, entry: StoredKey | None) -> StoredKey | None:
 
 
 class KeyringUnavailable(Exception):
-    """Its text completes the sentence "The keyring ..."."""
+    """The message completes the sentence "The keyring ..."."""
 
 
 async def _keyring_read(account: str) -> str | None:
@@ -234,7 +234,7 @@ async def _keyring_delete(account: str) -> None:
 
 
 async def keyring_name() -> str:
-    """Which keyring is in use, once it has answered a question."""
+    """The name of the keyring in use. Raises unless it answers a test read."""
     await _keyring_read("probe")
     backend = await _ask_keyring(lambda keyring: keyring.get_keyring())
     if type(backend).__module__ == "keyring.backends.null":

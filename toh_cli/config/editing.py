@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _HEADER = r"(?m)^(?=[ \t]*\[)"
 _INLINE = ("headers", "env", "retry", "price", "image_limits")
-# Their keys are the user's own names, and even an empty entry counts.
+# The keys of these tables are names that the user chose, so even an empty entry is kept.
 _NAMED_TABLES = ("providers", "models", "mcp")
 
 
@@ -39,7 +39,7 @@ def editing_settings() -> Iterator[TOMLDocument]:
     path = paths.settings_file()
     with locked(path):
         before = read_settings_text(path)
-        before = before and before.removesuffix("\n") + "\n"  # Or tomlkit would add to the last line.
+        before = before and before.removesuffix("\n") + "\n"  # Else tomlkit appends to the last line.
         parse_settings(before, path)
         document = tomlkit.parse(before)
         yield document
@@ -63,7 +63,7 @@ def with_comments_in_place(before: str, after: str) -> str:
         above = next(following, len(tables)) - 1
         if (holder := places.get(_header(table))) is not None:
             in_place = holder == above and tables[holder].rstrip().endswith(comments.rstrip())
-            if in_place or number == len(earlier) - 1:  # Those that end the file are above no table.
+            if in_place or number == len(earlier) - 1:  # Comments that end the file lead no table.
                 continue
             tables[holder] = "".join(tables[holder].rsplit(f"\n{comments.rstrip()}", 1))
         tables[above] = f"{tables[above].rstrip()}\n{comments}".lstrip("" if above else "\n")
@@ -79,7 +79,7 @@ def _header(table: str) -> str:
 
 
 def _closing_comments(table: str) -> str:
-    """Those before a blank line are about the table itself, such as a key that is commented out."""
+    """The comments that end `table`. Any before a blank line are left out, as they belong to the table."""
     lines = table.splitlines(keepends=True)
     start = len(lines)
     while lines[start - 1].lstrip()[:1] in ("", "#"):
@@ -130,7 +130,7 @@ def _write(table: Any, changes: Json, all_inline: bool, holds_names: bool = Fals
 
 
 def _values(table: Json) -> Json:
-    """Without empty tables, which have no text when nothing gives them a header."""
+    """`table` without its empty subtables, which tomlkit may not write at all."""
     inner = {key: _values(value) if isinstance(value, dict) else value for key, value in table.items()}
     return {key: value for key, value in inner.items() if value != {}}
 

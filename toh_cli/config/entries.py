@@ -1,4 +1,4 @@
-"""The hooks, rules, variables and MCP servers in any agent's settings files, and which ones count."""
+"""The hooks, rules, variables and MCP servers in any agent's settings files, and which of them apply."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Hook(Struct, frozen=True):
     program: Program
     matcher: str = ""
     timeout: float | None = None
-    condition: ClaudeRule | None = None  # It runs only for the calls that this matches.
+    condition: ClaudeRule | None = None  # If set, the hook runs only for the calls that this rule matches.
     in_background: bool = False
 
     @property
@@ -45,7 +45,7 @@ class Hook(Struct, frozen=True):
 
 
 class Variable(Struct, frozen=True):
-    """For commands and hooks. toh's own process never has it, so it cannot choose a key or a URL."""
+    """A variable for commands and hooks. toh's own process never gets it, so it cannot set a key or a URL."""
 
     name: str
     text: str
@@ -55,7 +55,7 @@ Value = Hook | ClaudeRule | Variable | McpSettings
 
 
 class Entry(Struct, frozen=True):
-    """One of those. Only a loaded one takes effect, so what is listed is what happens."""
+    """A hook, rule, variable or server. Listing and applying share its state, so the two always agree."""
 
     item: Item
     value: Value | None = None  # None for a rule of toh's, and for a mistake.
@@ -64,7 +64,7 @@ class Entry(Struct, frozen=True):
 
     @property
     def is_active_hook(self) -> bool:
-        """A rule that toh's own cannot express is applied as a hook is, before each call."""
+        """Whether this is a loaded hook, or a rule that toh's syntax lacks and so is enforced like a hook."""
         if isinstance(rule := self.value, ClaudeRule):
             return rule.effect == "ask" or (rule.effect == "deny" and not rule.converted)
         return isinstance(self.value, Hook) and self.item.state == "loaded"
@@ -75,14 +75,14 @@ class Entry(Struct, frozen=True):
         return {self.value.name: self.value.text} if is_loaded and isinstance(self.value, Variable) else {}
 
     def files(self) -> list[Path]:
-        """Those that it stands on. To change a script would switch it off, or run new code."""
+        """The entry's settings file and scripts. Changing a script would disable it or run new code."""
         return [self.item.path, *(self.program.scripts() if self.program else ())]
 
     def marked(self, state: State, reason: str) -> Entry:
         return Entry(replace(self.item, state=state, reason=reason), self.value)
 
     def checked(self, root: Path) -> Entry:
-        """Marked as untrusted if code of the project that it runs is."""
+        """The entry, marked as untrusted if it runs project code that is not trusted."""
         reason = self.program.obstacle(root) if self.program and self.item.state == "loaded" else ""
         return self.marked("untrusted", reason) if reason else self
 
@@ -115,20 +115,20 @@ class Entry(Struct, frozen=True):
 class SettingsFile(Struct, dict=True):
     path: Path
     entries: list[Entry] = []
-    covered: list[object] = []  # What trust in another agent's file is for. The rest can change freely.
-    text: str = ""  # What it is for in toh's own.
+    covered: list[object] = []  # What trust covers in another agent's file. The rest can change freely.
+    text: str = ""  # What trust covers in a project's config.toml: all of it.
     part: str = ""  # As in `TrustItem`.
     is_users: bool = False
-    warnings: list[str] = []  # What the user must hear without asking.
-    hides_deny_rules: bool = False  # It is broken, and seems to set some.
-    disabled_servers: list[str] = []  # Of those in Claude Code's files.
-    disables_hooks: bool = False  # Claude Code's. A project's file cannot disable the user's.
+    warnings: list[str] = []  # Shown to the user unasked, as notices.
+    hides_deny_rules: bool = False  # The file is broken, and seems to set deny rules.
+    disabled_servers: list[str] = []  # Names among the servers in Claude Code's files.
+    disables_hooks: bool = False  # Claude Code's disableAllHooks. A project cannot disable the user's hooks.
 
     @classmethod
     def of_toh(
         cls, settings: Settings, path: Path, folder: Path, project: Path, text: str = ""
     ) -> SettingsFile:
-        """`text` is that of a project's file. The user's own needs no trust."""
+        """`text` is the content of a project's file. It is empty for the user's, which needs no trust."""
         origin: Origin = "project" if text else "own"
         hooks = (
             Hook(event, Program(each.command, folder, project, "a hook", origin), each.matcher, each.timeout)
@@ -144,7 +144,7 @@ class SettingsFile(Struct, dict=True):
         return cls(path, list(entries), text=text, is_users=not text)
 
     def deny_rules(self) -> list[str]:
-        """Another agent's, as far as toh's syntax has them."""
+        """The deny rules of another agent's file that toh's syntax can express."""
         if self.hides_deny_rules:
             hint = "Fix it, or set other_agents = false in toh's settings."
             raise TohError("CONFIG", f"{self.entries[0].item.reason} Its deny rules cannot be read.", hint)
@@ -161,8 +161,8 @@ class SettingsFile(Struct, dict=True):
 
 
 def resolve(root: Path, files: Sequence[SettingsFile]) -> list[Entry]:
-    """Every entry, with its state. Of two servers or variables with one name, the later one counts."""
-    switched = list(_switched(root, files))
+    """Every entry, with its state. Of two servers or variables with one name, the later one wins."""
+    switched = list(_apply_switches(root, files))
     waiting = set(untrusted(root, list({file.trust_item for entry, file in switched if entry.needs_trust})))
     entries, winners = [], dict[object, Path]()
     for entry, file in reversed(switched):
@@ -180,7 +180,7 @@ def resolve(root: Path, files: Sequence[SettingsFile]) -> list[Entry]:
 
 
 def with_entries(settings: Settings, entries: Sequence[Entry]) -> Settings:
-    """With just the servers that are in force, and with other agents' allow rules too."""
+    """`settings` with only the servers that are in force, and with other agents' allow rules added."""
     loaded = [(entry.item.name, entry.value) for entry in entries if entry.item.state == "loaded"]
     servers = {name: value for name, value in loaded if isinstance(value, McpSettings)}
     rules = (value for _, value in loaded if isinstance(value, ClaudeRule) and value.effect == "allow")
@@ -188,8 +188,8 @@ def with_entries(settings: Settings, entries: Sequence[Entry]) -> Settings:
 
 
 def needed_trust(root: Path, files: Sequence[SettingsFile]) -> list[TrustItem]:
-    """The item of a file shows all that it covers, even what is switched off for now."""
-    needing = [(entry, file) for entry, file in _switched(root, files) if entry.needs_trust]
+    """A file's item lists all that trusting the file covers, even entries that are switched off for now."""
+    needing = [(entry, file) for entry, file in _apply_switches(root, files) if entry.needs_trust]
     by_item = {file.trust_item: file for _, file in needing}
     return [
         *(
@@ -200,7 +200,7 @@ def needed_trust(root: Path, files: Sequence[SettingsFile]) -> list[TrustItem]:
     ]
 
 
-def _switched(root: Path, files: Sequence[SettingsFile]) -> Iterator[tuple[Entry, SettingsFile]]:
+def _apply_switches(root: Path, files: Sequence[SettingsFile]) -> Iterator[tuple[Entry, SettingsFile]]:
     """Each entry as it is in `root`: skipped if one of Claude Code's switches turns it off."""
     servers = {name: file.path for file in files for name in file.disabled_servers}
     for file in files:
@@ -221,7 +221,7 @@ def _server_program(name: str, server: McpSettings, file: SettingsFile, root: Pa
         return None
     top = repository_root(root) or root
     variables = {**server.env, **os.environ, "CLAUDE_PROJECT_DIR": str(top)}
-    with suppress(TohError):  # It will not start without that variable.
+    with suppress(TohError):  # A variable is unset, so the server will not start.
         written = (server.cwd or "", server.command, *server.args)
         cwd, *words = (expand_variables(each, name, variables) for each in written)
         folder = Path(os.path.normpath(root / os.path.expanduser(cwd)))

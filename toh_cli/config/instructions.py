@@ -1,4 +1,4 @@
-"""Instruction files: `AGENTS.md` and its kin, what they import, and rules for some paths only."""
+"""Instruction files such as `AGENTS.md`, the files that they import, and rules for some paths only."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ from toh_cli.core import paths
 FILE_NAMES = ("AGENTS.override.md", "AGENTS.md", "CLAUDE.md", "CLAUDE.local.md")
 
 _MAX_IMPORT_DEPTH = 4
-# Code and comments are matched only to be passed over.
+# An `@path` import, in group 3. Code and comments are matched only so that they are skipped.
 _IMPORT = (
     r"(?ms)^[ \t]*(`{3,}|~{3,}).*?(?:^[ \t]*\1|\Z)|(`+)[^\n]+?\2|<!--.*?-->"
     r"|(?<![\w@/\\.])@((?:\\ |[^\s`，。；：、])+)"
 )
 _CLOSING_PUNCTUATION = ".,;:!?)]}>*_\"'"
-# What is installed in these is not the project's, so it does not get to instruct the model.
+# Files in these folders are installed, not written by the project, so they may not instruct the model.
 _FOREIGN_FOLDERS = ("node_modules", "site-packages", ".git", ".toh", ".agents", ".claude", ".codex")
 
 
@@ -39,8 +39,8 @@ class InstructionFile(Struct, frozen=True):
     path: Path
     text: str
     imports: tuple[InstructionFile, ...]
-    folder: Path  # The one that it is for.
-    globs: tuple[str, ...] = ()  # If any, it is only for these paths in that folder.
+    folder: Path  # The folder that the instructions apply to.
+    globs: tuple[str, ...] = ()  # If given, they apply only to these paths in the folder.
     ignored: tuple[str, ...] = ()
 
     def with_imports(self) -> Iterator[InstructionFile]:
@@ -53,16 +53,16 @@ class Instructions:
     """Reads each folder once, and each file once however many names it has."""
 
     def __init__(self, root: Path, other_agents: bool, is_private: Callable[[Path], bool]) -> None:
-        """`is_private` tells a file that is secret, or that a rule forbids reading."""
-        self.left_out: list[Item] = []  # For a fault, which the user should hear of.
+        """`is_private` says whether a file is secret, or a rule forbids reading it."""
+        self.left_out: list[Item] = []  # Files skipped for a fault, which the user should be told about.
         self._passed_over: list[Item] = []
         self._other_agents = other_agents
         self._is_private = is_private
-        self._limits = project_folders(root)
-        self._top = self._limits[root]
+        self._boundaries = project_folders(root)
+        self._top = self._boundaries[root]
         self._seen: set[str] = set()
         self._users = self._read_users()
-        self._by_folder = {folder: self._read_folder(folder) for folder in reversed(self._limits)}
+        self._by_folder = {folder: self._read_folder(folder) for folder in reversed(self._boundaries)}
         self._at_start = [*self._users, *(each for files in self._by_folder.values() for each in files)]
 
     def at_start(self) -> list[InstructionFile]:
@@ -70,25 +70,26 @@ class Instructions:
         return [each for each in self._at_start if not each.globs]
 
     def along(self, path: Path) -> list[InstructionFile]:
-        """The others that may apply to a real path: rules with globs, and files in the folders on its way."""
+        """The further files that may apply to a real path: rules with globs, and files in its subfolders."""
         found, folder = [each for each in self._at_start if each.globs], self._top
         for name in path.relative_to(folder).parts if path.is_relative_to(folder) else ():
             if name in _FOREIGN_FOLDERS:
                 break
             if (folder := folder / name) not in self._by_folder:
                 self._by_folder[folder] = self._read_folder(folder) if os.path.isdir(folder) else []
-            found += () if folder in self._limits else self._by_folder[folder]
+            if folder not in self._boundaries:
+                found += self._by_folder[folder]
         return found
 
     def items(self) -> list[Item]:
-        """Of the folders that have been read."""
+        """The inventory of the folders that have been read so far."""
         files = (*self._users, *(each for files in self._by_folder.values() for each in files))
         loaded = [item for each in files for item in self._items_of(each)]
-        known = {item.path for item in loaded}  # One that was passed over can have been imported.
+        known = {item.path for item in loaded}  # A skipped file may still have been imported.
         return [*loaded, *self.left_out, *(item for item in self._passed_over if item.path not in known)]
 
     def _items_of(self, file: InstructionFile) -> Iterator[Item]:
-        scope = ", ".join(file.globs) or ("" if file.folder in self._limits else f"{file.folder.name}/")
+        scope = ", ".join(file.globs) or ("" if file.folder in self._boundaries else f"{file.folder.name}/")
         when = scope and f"once work reaches {scope}"
         for each in file.with_imports():
             reason = when if each is file else f"imported by {file.path.name}"
@@ -104,12 +105,14 @@ class Instructions:
 
     def _read_folder(self, folder: Path) -> list[InstructionFile]:
         override, agents, claude, local = (folder / name for name in FILE_NAMES)
-        limit = self._limits.get(folder, self._top)
+        boundary = self._boundaries.get(folder, self._top)
         if not self._other_agents:
-            choices = [[agents], [claude]] if folder in self._limits else [[agents]]
-            return self._read_all(self._first_of(choices), (), folder, limit)
+            choices = [[agents], [claude]] if folder in self._boundaries else [[agents]]
+            return self._read_all(self._first_of(choices), (), folder, boundary)
         main = self._first_of([[override], [agents], [claude, folder / ".claude/CLAUDE.md"]])
-        return self._read_all([*main, *self._first_of([[local]])], [folder / ".claude/rules"], folder, limit)
+        return self._read_all(
+            [*main, *self._first_of([[local]])], [folder / ".claude/rules"], folder, boundary
+        )
 
     def _first_of(self, choices: list[list[Path]]) -> list[Path]:
         """The files of the first choice that has any. Empty ones, which tools leave behind, come last."""
@@ -124,21 +127,21 @@ class Instructions:
         return chosen
 
     def _read_all(
-        self, files: list[Path], rule_folders: Iterable[Path], folder: Path, limit: Path | None
+        self, files: list[Path], rule_folders: Iterable[Path], folder: Path, boundary: Path | None
     ) -> list[InstructionFile]:
-        rules = [Path(path) for each in rule_folders for path, _ in find_files(each, ".md", limit)]
-        found = [self._read(path, folder, limit) for path in files]
-        found += (self._read(path, folder, limit, is_rule=True) for path in rules)
+        rules = [Path(path) for each in rule_folders for path, _ in find_files(each, ".md", boundary)]
+        found = [self._read(path, folder, boundary) for path in files]
+        found += (self._read(path, folder, boundary, is_rule=True) for path in rules)
         return list(filter(None, found))
 
     def _read(
-        self, path: Path, folder: Path, limit: Path | None, depth: int = 0, *, is_rule: bool = False
+        self, path: Path, folder: Path, boundary: Path | None, depth: int = 0, *, is_rule: bool = False
     ) -> InstructionFile | None:
-        """`limit` is the project that it must be in, and None for one of the user's."""
+        """`boundary` is the project that the file must be inside, or None for a file of the user's."""
         if (real := os.path.realpath(path)) in self._seen:
             return None
         try:
-            self._check(path, Path(real), limit, depth)
+            self._check(path, Path(real), boundary, depth)
             text = read_text(path)
             front, start = split_front_matter(text) if is_rule else (FrontMatter(), 0)
             text = text[start:].strip()
@@ -146,22 +149,24 @@ class Instructions:
             self.left_out.append(Item("instructions", path.name, path, "skipped", str(reason)))
             return None
         globs, ignored = tuple(front.items("paths", r",\n") or ()), front.keys_other_than("paths")
-        # A rule for some paths, or a subfolder's file, may never be sent, so it claims no file for itself.
-        claims_files = depth or (not globs and folder in self._limits)
-        earlier = self._seen if claims_files else set(self._seen)
+        # A path rule or a subfolder's file may never be sent, so what it imports must not count as seen.
+        is_conditional = not depth and (globs or folder not in self._boundaries)
+        earlier = set(self._seen) if is_conditional else self._seen
         self._seen.add(real)
-        imported = (self._read(each, folder, limit, depth + 1) for each in _imports(text, path, Path(real)))
+        imported = (
+            self._read(each, folder, boundary, depth + 1) for each in _imports(text, path, Path(real))
+        )
         file = InstructionFile(path, text, tuple(filter(None, imported)), folder, globs, ignored)
         self._seen = earlier
         return file
 
-    def _check(self, path: Path, real: Path, limit: Path | None, depth: int) -> None:
+    def _check(self, path: Path, real: Path, boundary: Path | None, depth: int) -> None:
         if depth > _MAX_IMPORT_DEPTH:
             raise Unusable(f"imports go only {_MAX_IMPORT_DEPTH} deep")
-        if limit:
-            check_inside(path, real, limit)
-        # toh's own folder counts as secret, and the user's Markdown in it is meant to be read.
-        if (limit or (depth and real.suffix != ".md")) and self._is_private(path):
+        if boundary:
+            check_inside(path, real, boundary)
+        # toh's config folder counts as secret, but the user's Markdown files in it are meant to be read.
+        if (boundary or (depth and real.suffix != ".md")) and self._is_private(path):
             raise Unusable(IS_PRIVATE)
 
 

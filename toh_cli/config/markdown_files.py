@@ -19,19 +19,19 @@ from toh_cli.core.paths import up_to_repository_root
 from toh_cli.core.storage import PRIVATE, write_atomically
 
 MAX_FILE_SIZE = 256 * 1024
-SKILL_FILE = "skill.md"  # In any case.
+SKILL_FILE = "skill.md"  # Matched in any letter case.
 IS_PRIVATE = "it is a secret file, or a rule denies reading it"
 
 _MAX_DEPTH = 5  # Of subfolders.
-# Some files have a licence above it, or the fence of the page that they were copied from.
+# Front matter can follow a licence comment, or the code fence of the page that it was copied from.
 _OPENING = r"\s*(?:<!--(?s:.*?)-->\s*|```\w*\s*)?---+[ \t]*(?=\n)"
 _CLOSING = r"\n(?:[ \t]{0,1}---+|\.\.\.)[ \t]*(?:\n|\Z)"
-# Generated descriptions hold example dialogues, whose lines are not indented.
+# A field's key. Descriptions can hold unindented example dialogues, whose speakers are not keys.
 _KEY = r"""\n[ \xa0]?(?!(?:[Uu]ser|[Aa]ssistant|Context):)["']?(\w[\w-]*)["']?[^\S\n]*[:\uff1a]"""
 _COMMENT = r"(?m)(?:^|[ \t])#.*$"
 _BRACKETED = r"\((?:[^()\n]|\([^()\n]*\))*\)|\{[^{}\n]*\}"
 
-_compiled = cache(re.compile)  # On first use, since most runs need none.
+_compiled = cache(re.compile)  # Compiles on first use, since most runs need none of these patterns.
 
 _SECOND = 10**9
 _CLOCK_TICK = _SECOND // 20
@@ -54,7 +54,7 @@ class FrontMatter:
         self._by_key = dict(zip(map(plain_name, keys), values, strict=True))
 
     def text(self, key: str) -> str:
-        """Prose, as one line. A `#` in it starts no comment."""
+        """A field of prose, as one line. A `#` in it does not start a comment."""
         if not (value := self._by_key.get(plain_name(key), "").strip()):
             return ""
         if value[0] in "|>" and not value.split(maxsplit=1)[0].strip("|>+-12345"):  # A block's header.
@@ -103,13 +103,13 @@ def split_front_matter(text: str) -> tuple[FrontMatter, int]:
     block = text[start : closing.start()]
     block = re.sub(r"\n#.*", "", block) if "\n#" in block else block
     rest, *pieces = _compiled(_KEY).split(dedent(block) if block.lstrip("\n")[:1].isspace() else block)
-    is_prose = rest.strip() and not pieces  # Between two rules.
+    is_prose = rest.strip() and not pieces  # The two `---` lines were horizontal rules.
     return FrontMatter(pieces[::2], pieces[1::2]), 0 if is_prose else closing.end()
 
 
 def read_text(path: str | Path) -> str:
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Or a named pipe would never open.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Opening a named pipe would block.
         try:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
@@ -122,7 +122,7 @@ def read_text(path: str | Path) -> str:
     except OSError as error:
         is_broken_link = isinstance(error, FileNotFoundError) and os.path.islink(path)
         raise Unusable("it links to nothing" if is_broken_link else error.strerror) from error
-    if b"\0" not in data:  # As in UTF-16 without its mark.
+    if b"\0" not in data:  # Null bytes suggest UTF-16 without a byte-order mark.
         with suppress(UnicodeDecodeError):
             text = data.decode().removeprefix("\ufeff")
             return text.replace("\r\n", "\n").replace("\r", "\n") if b"\r" in data else text
@@ -130,10 +130,10 @@ def read_text(path: str | Path) -> str:
 
 
 def find_files(folder: Path, ending: str, project: Path | None) -> Iterator[tuple[str, str]]:
-    """The files at any depth whose name ends so: the path of each, and its real path.
+    """The path and the real path of each file, at any depth, whose name has that `ending`.
 
-    The ending `SKILL_FILE` finds one file a folder, and nothing below that. A link that is broken, or that
-    leads out of `project`, is given as if it were such a file, so that it gets reported.
+    With the ending `SKILL_FILE`, a folder that has the file is not searched further. A link that is broken,
+    or that leads out of `project`, is yielded as if it were a match, so that it gets reported.
     """
     seen: set[str] = set()
 
@@ -170,7 +170,7 @@ def find_files(folder: Path, ending: str, project: Path | None) -> Iterator[tupl
 
 
 def check_inside(path: Path, real: Path, project: Path) -> None:
-    """Anyone can have written a cloned project, so it must not get a file of the user's read."""
+    """Anyone may have written a cloned project, so it must not make toh read the user's other files."""
     if not real.is_relative_to(project) or ".git" in real.relative_to(project).parts:
         raise Unusable(f"it {'is' if real == path else 'links to something'} outside the project")
 
@@ -178,7 +178,7 @@ def check_inside(path: Path, real: Path, project: Path) -> None:
 def project_folders(root: Path) -> dict[Path, Path]:
     """`root` and its parents in the repository, each with the folder that its files may not reach out of."""
     folders = up_to_repository_root(root)
-    holds_home = Path.home().resolve().is_relative_to(folders[-1])  # As where dotfiles are kept in git.
+    holds_home = Path.home().resolve().is_relative_to(folders[-1])  # As with a dotfiles repository.
     return {folder: folder if holds_home else folders[-1] for folder in folders}
 
 
@@ -201,7 +201,7 @@ def _unquoted(text: str) -> str:
 
 
 class FrontMatterCache:
-    """For a large folder, whose unchanged files a turn so need not read."""
+    """Caches a large folder's front matter, so that a turn need not read the unchanged files."""
 
     def __init__(self, folder: Path, read: Callable[[str], FrontMatter]) -> None:
         self._read = read
@@ -216,7 +216,7 @@ class FrontMatterCache:
         try:
             stamp = paths.stamp_of(status := os.stat(file))
         except OSError:
-            return self._read(file)  # Which says why.
+            return self._read(file)  # Reports why the file cannot be read.
         if (entry := self._stored.get(file)) and entry[0] == stamp:
             self._current[file] = entry
             return FrontMatter(entry[1], entry[2])
@@ -226,7 +226,7 @@ class FrontMatterCache:
         return front
 
     def save(self) -> None:
-        """In a thread, since it waits for the disk."""
+        """Writes in a thread, so that the turn does not wait for the disk."""
         if self._current != self._stored:
             Thread(target=self._write).start()
 

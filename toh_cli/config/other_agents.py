@@ -33,7 +33,7 @@ from toh_cli.core.text import syntax_problem, without_comments
 _HOOK_FIELDS = ("type", "command", "args", "timeout", "if", "async", "matcher", "hooks")
 _TOOLS_WITH_CALLS = ("Bash", "Read", "Write", "Edit", "MultiEdit", "Grep", "Glob", "Agent", "WebFetch")
 _TRANSPORTS = {"stdio": "stdio", "http": "http", "streamable-http": "http", "sse": "sse"}
-# A server's fields that need only another name.
+# The server fields that map directly to toh's, at most under another name.
 _SERVER_FIELDS = {
     **{name: name for name in ("command", "args", "env", "cwd", "url", "headers", "enabled")},
     "enabled_tools": "tools",
@@ -52,7 +52,7 @@ class _ClaudeServers(Struct, rename="camel"):
 
 
 class _ClaudeState(_ClaudeServers):
-    """`~/.claude.json`, of which the rest can be megabytes."""
+    """The servers in `~/.claude.json`. The rest, which can be megabytes, is not decoded."""
 
     projects: dict[str, _ClaudeServers] = field(default_factory=dict)
 
@@ -85,7 +85,7 @@ def _codex_files(folder: Path) -> list[Path]:
 
 
 def _read(path: Path, root: Path, project: Path, is_users: bool) -> SettingsFile:
-    """A project can link to shared settings of the same name, which need trust like its own. No further."""
+    """A project's file may link out of the project only to a file of the same name, as shared settings do."""
     real, top = paths.real_path(path), paths.repository_root(path.parent) or project
     if not (is_users or real.name == path.name or paths.is_within(real, top)):
         return _left_out(path, f"{path} links to something outside the project.")
@@ -115,7 +115,7 @@ def _parse(path: Path, text: str, root: Path, project: Path, is_users: bool) -> 
 
 
 def _broken(path: Path, problem: str) -> SettingsFile:
-    """To skip a file that seems to set deny rules would allow more."""
+    """Notes whether the broken file seems to set deny rules, since ignoring those would allow more."""
     data = path.read_bytes() if os.access(path, os.R_OK) else b""
     sets_deny = re.search(_SETS_DENY, data.replace(b"\0", b"").decode(errors="replace")) is not None
     return _left_out(path, problem, hides_deny_rules=sets_deny)
@@ -128,7 +128,7 @@ def _left_out(path: Path, problem: str, *, hides_deny_rules: bool = False) -> Se
 
 
 def _main_kind(path: Path) -> Kind:
-    """Where to list what is said of a file as a whole."""
+    """The kind under which a problem with the file as a whole is listed."""
     if path.stem == "hooks":
         return "hook"
     return "rule" if path.suffix == ".rules" or "settings" in path.name else "mcp"
@@ -136,7 +136,7 @@ def _main_kind(path: Path) -> Kind:
 
 @lru_cache(maxsize=2)
 def _read_state(path: Path, stamp: int, folders: tuple[Path, ...]) -> list[SettingsFile]:
-    """The servers for every project, and then those for this one. `stamp` only keeps the cache current."""
+    """The servers for every project, then those for this one. `stamp` only invalidates the cache."""
     try:
         state = msgspec.json.decode(read_settings_text(path).strip() or "{}", type=_ClaudeState)
     except TohError as error:
@@ -156,19 +156,19 @@ def _read_state(path: Path, stamp: int, folders: tuple[Path, ...]) -> list[Setti
 
 
 class _Reader:
-    """Fills in one file. A piece that toh cannot use is skipped by itself, and says why."""
+    """Fills in a `SettingsFile`. An entry that toh cannot use is skipped alone, with the reason."""
 
     def __init__(self, file: SettingsFile, root: Path, project: Path) -> None:
         """`root` is the working folder, and `project` the folder that the file is for."""
         self.file, self._root, self._project = file, root, project
 
     def read_json(self, text: str) -> None:
-        json.loads(text)  # It gives a mistake's line, and msgspec only its byte.
+        json.loads(text)  # For the error: json gives its line, and msgspec only its byte offset.
         self.read_settings(msgspec.json.decode(text, type=Json))
         json.loads(text, object_pairs_hook=self._check_repeated_keys)
 
     def read_settings(self, document: Json) -> None:
-        """Both agents' files have these keys in common, as far as they have them."""
+        """Read either agent's settings. The keys that both agents have mean the same."""
         path, ignored = self.file.path, list[str]()
         if path.name == ".mcp.json" and "mcpServers" not in document:  # As a plugin writes it.
             document = {"mcpServers": document}
@@ -190,12 +190,12 @@ class _Reader:
                     ignored.append(key)
         if ignored:
             reason = "toh reads only hooks, rules, plain variables and MCP servers from this file"
-            kind = "rule" if path.suffix == ".toml" else _main_kind(path)  # Or it would pass for a server.
+            kind = "rule" if path.suffix == ".toml" else _main_kind(path)  # Else it is listed as a server.
             item = Item(kind, "other settings", path, "skipped", reason, tuple(ignored))
             self.file.entries.append(Entry(item))
 
     def read_codex_rules(self, text: str) -> None:
-        """These are calls in Starlark, which has Python's syntax."""
+        """codex's rules are Starlark calls, which Python's parser can read."""
         import ast
         from itertools import product
 
@@ -214,7 +214,7 @@ class _Reader:
                     self._read_rule(f"Bash({shlex.join(words)} *)", effect)
 
     def _check_repeated_keys(self, pairs: list[tuple[str, Any]]) -> Json:
-        """The last value counts, as in Claude Code. But a bad merge must not drop a rule that restricts."""
+        """The last value wins, as in Claude Code. But a bad merge must not drop an ask or deny rule."""
         table: Json = {}
         for key, value in pairs:
             if key in table and table[key] != value:
@@ -241,7 +241,7 @@ class _Reader:
                 self.file.warnings.append(f"toh cannot apply the {kind} {name} of {self.file.path}: {error}.")
 
     def _add(self, kind: Kind, name: str, value: Value, written: object, ignored: Iterable[str] = ()) -> None:
-        """`written` is what the file says of it, if it needs trust."""
+        """`written` is the entry as written, which trust covers. It is None if no trust is needed."""
         item = Item(kind, name, self.file.path, ignored=tuple(ignored))
         self.file.entries.append(
             Entry(item, value, bool(written), value.program if isinstance(value, Hook) else None)
@@ -249,7 +249,7 @@ class _Reader:
         self.file.covered += [written] if written else []
 
     def _read_variables(self, env: Json) -> Iterator[str]:
-        """Yields those that it ignores."""
+        """Yields the keys that are ignored."""
         for name, given in env.items():
             if given is not None and may_set(name, value := as_text(given)):
                 self._add("variable", name, Variable(name, value), ["env", name, value])
@@ -257,7 +257,7 @@ class _Reader:
                 yield f"env.{name}"
 
     def _read_permissions(self, permissions: Json) -> list[str]:
-        """Returns the keys that it ignores."""
+        """Returns the keys that are ignored."""
         for effect in get_args(Effect):
             for text in msgspec.convert(permissions.get(effect) or [], list[str]):
                 self._read_rule(text, effect)
@@ -303,7 +303,7 @@ class _Reader:
         given = {"matcher": group.get("matcher"), **{key: handler.get(key) for key in ("command", "timeout")}}
         table = msgspec.convert({k: v for k, v in given.items() if v}, HookSettings, strict=False)
         is_users, command = self.file.is_users, table.command
-        if "args" in handler:  # No shell splits these, and the one variable is filled in.
+        if "args" in handler:  # No shell splits these words, and only CLAUDE_PROJECT_DIR is expanded.
             words = map(shlex.quote, (command, *msgspec.convert(handler["args"], list[str])))
             command = " ".join(words).replace("${CLAUDE_PROJECT_DIR}", "'\"$CLAUDE_PROJECT_DIR\"'")
         condition = handler.get("if")

@@ -1,7 +1,7 @@
 """The settings in force in a folder: the user's, and a project's as far as the user trusts them.
 
-Anyone can have written a cloned repository. Until its files are trusted, they can only make toh more careful.
-Most turns have no such files, so what reads them is imported only where one is found.
+Anyone may have written a cloned repository. Until its files are trusted, they can only make toh more careful.
+Most projects have no such files, so the modules that read them are imported only when one is found.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ class _ProjectFile(msgspec.Struct, frozen=True):
 
 
 class _Places:
-    """Where a folder's settings files can be. Each request and call looks, so they are worked out once."""
+    """Where a folder's settings files can be. Every request and call checks, so the paths are cached."""
 
     def __init__(self, root: Path, top: Path | None) -> None:
         folders = paths.up_to_repository_root(root)
@@ -72,7 +72,7 @@ class _Places:
         ]
 
     def project_files(self) -> dict[Path, Path]:
-        """toh's own, each with the folder that it is for."""
+        """The project's config.toml files, each with the folder that it applies to."""
         present = (file for file in self._projects if os.access(file, os.F_OK) and os.path.isfile(file))
         return {Path(file): self._projects[file] for file in present}
 
@@ -96,13 +96,13 @@ def _cached_places(root: Path, top: Path | None, _folder_variables: object) -> _
     return _Places(root, top)
 
 
-class _Reading:
-    """The settings files that count in a folder, as they are now."""
+class _Snapshot:
+    """The settings files that apply in a folder, as they are now."""
 
     def __init__(self, root: Path) -> None:
         self.root, self._places = root, _places(root)
         self.own = load_settings(self._places.user_file)
-        self.settings = self.own  # With the project's laid over them, as far as those are trusted.
+        self.settings = self.own  # The user's, overlaid below with the project's if those are trusted.
         self.notices: list[Notice] = []
         self.project: _ProjectFile | None = None
         try:
@@ -110,7 +110,7 @@ class _Reading:
         except (TohError, OSError) as error:
             from toh_cli.config.trust import was_trusted
 
-            # The user relies on it, and may be editing it.
+            # The user relies on a file that they once trusted, and may be editing it.
             if was_trusted(root, project_settings_file(root)):
                 raise
             self.notices.append(Notice(f"{explain(error).message} Its settings are ignored."))
@@ -127,7 +127,7 @@ class _Reading:
         return bool(has_others or self.settings.hooks or (project and (project.hooks or project.mcp)))
 
     def files(self) -> list[SettingsFile]:
-        """Those of other agents, and then toh's, which so win a clash."""
+        """Other agents' files, then toh's. toh's come last so that they win a clash."""
         from toh_cli.config.entries import SettingsFile
 
         files = self._places.other_agent_files() if self.settings.other_agents else []
@@ -146,14 +146,14 @@ def project_settings_file(root: Path) -> Path:
 
 def settings_for(root: Path) -> tuple[Settings, list[Notice]]:
     """The settings in force in `root`, and notices about what was left out of them."""
-    reading, waiting = _Reading(root), []
-    settings, project, notices = reading.settings, reading.project, reading.notices
+    snapshot, waiting = _Snapshot(root), []
+    settings, project, notices = snapshot.settings, snapshot.project, snapshot.notices
     if project and not project.is_trusted and any(_requests(project, settings)):
         waiting.append(project.path)
-    if reading.has_entries:
+    if snapshot.has_entries:
         from toh_cli.config.entries import resolve, with_entries
 
-        entries = resolve(root, files := reading.files())
+        entries = resolve(root, files := snapshot.files())
         settings = with_entries(settings, entries)
         notices += (Notice(warning) for file in files for warning in file.warnings)
         for item in (entry.item for entry in entries if entry.item.state == "untrusted"):
@@ -170,12 +170,12 @@ def settings_for(root: Path) -> tuple[Settings, list[Notice]]:
 
 
 def settings_entries(root: Path, *, lists_all: bool = False) -> list[Entry]:
-    """The hooks, rules and MCP servers. Without `lists_all`, none if there is no more than `Settings` has."""
-    if not ((reading := _Reading(root)).has_entries or lists_all):
+    """The hooks, rules and MCP servers. Without `lists_all`, empty if they add nothing to `Settings`."""
+    if not ((snapshot := _Snapshot(root)).has_entries or lists_all):
         return []
     from toh_cli.config.entries import resolve
 
-    return resolve(root, reading.files())
+    return resolve(root, snapshot.files())
 
 
 def settings_items(root: Path) -> list[Item]:
@@ -189,7 +189,7 @@ def settings_items(root: Path) -> list[Item]:
 def deny_rules(root: Path) -> Iterator[tuple[str, Path]]:
     """The user's deny rules and the project's, each with the folder that its relative path starts from.
 
-    They need no trust. A broken file that seems to set some raises, since to skip it would allow more.
+    They need no trust. A broken file that seems to set some raises, since skipping it would allow more.
     """
     places = _places(root)
     for file, folder in (places.project_files() | {places.user_file: root}).items():
@@ -200,7 +200,7 @@ def deny_rules(root: Path) -> Iterator[tuple[str, Path]]:
                 raise
     if reads_others := places.has_other_agent_files():
         with suppress(TohError, OSError):
-            reads_others = _Reading(root).settings.other_agents
+            reads_others = _Snapshot(root).settings.other_agents
     if reads_others:
         yield from ((rule, root) for file in places.other_agent_files() for rule in file.deny_rules())
 
@@ -208,33 +208,33 @@ def deny_rules(root: Path) -> Iterator[tuple[str, Path]]:
 def settings_choose_mode(root: Path) -> bool:
     """Whether the mode in force is written in a settings file, and is not just the default."""
     try:
-        project, own = _Reading(root).project, paths.settings_file()
+        project, own = _Snapshot(root).project, paths.settings_file()
         applies = project and (project.is_trusted or not _widens(project.settings.mode, "ask"))
         if project and applies and "mode" in project.table:
             return True
         return "mode" in parse_table(read_settings_text(own), own)
-    except (TohError, OSError):  # It may be, once the file is repaired.
+    except (TohError, OSError):  # The broken file may set the mode.
         return True
 
 
 def trust_items(root: Path) -> list[TrustItem]:
-    """All that needs trust in `root`, whether or not it has it."""
+    """Everything in `root` that needs trust, whether or not it is trusted already."""
     from toh_cli.config import commands
     from toh_cli.config.entries import needed_trust
     from toh_cli.config.resources import Resources
     from toh_cli.config.trust import TrustItem
 
-    reading = _Reading(root)
-    items = needed_trust(root, reading.files())
-    if project := reading.project:
-        items.insert(0, TrustItem(project.path, project.text, tuple(_requests(project, reading.own))))
-    for resource in Resources(root, reading.settings.other_agents).in_force():
+    snapshot = _Snapshot(root)
+    items = needed_trust(root, snapshot.files())
+    if project := snapshot.project:
+        items.insert(0, TrustItem(project.path, project.text, tuple(_requests(project, snapshot.own))))
+    for resource in Resources(root, snapshot.settings.other_agents).in_force():
         items += commands.trust_items(resource, root)
     return [item for item in items if item.asks]
 
 
 def trust_request(root: Path) -> list[TrustItem]:
-    """What waits for the user's decision."""
+    """The items that the user has yet to trust."""
     from toh_cli.config.trust import untrusted
 
     return untrusted(root, trust_items(root))
@@ -268,10 +268,11 @@ def _merge(own: Settings, project: Json) -> Settings:
 
 
 def _requests(project: _ProjectFile, own: Settings) -> Iterator[str]:
+    """What the project's file asks for, in words for the trust question."""
     wanted = project.settings
     for key, value in project.table.items():
         match key:
-            case "version" | "deny" | "mcp" | "hooks":  # The entries of the last two speak for themselves.
+            case "version" | "deny" | "mcp" | "hooks":  # `Entry.asks` describes servers and hooks.
                 pass
             case "mode":
                 if _widens(wanted.mode, own.mode):
@@ -300,7 +301,7 @@ class _SavedMode(Versioned):
 
 
 def saved_chat_mode(repository: Path) -> ChatMode | None:
-    """What its chats start in: the user's answer to the offer of `auto`."""
+    """The mode that the repository's chats start in, which the user chose when offered `auto`."""
     for file in _mode_files(repository):
         with suppress(ValueError, OSError):  # A damaged record is no answer.
             if saved := read_document(file, _SavedMode, _MODE_VERSION):

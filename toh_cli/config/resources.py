@@ -25,7 +25,7 @@ _MODEL_ALIAS = r"(?i)(?:claude-[\w.-]*?)?(sonnet|opus|haiku|fable)[\w.-]*(?:\[1m
 _LIMITS_TOOLS = r"(?m)^(tools|disallowedTools):"
 _NO_IMPLICIT_USE = r"(?mi)^\s*allow_implicit_invocation:\s*false\b"
 
-# A tool that does the work of several is there only if each of those is.
+# A tool that does the work of several others is allowed only if each of them is.
 _STANDS_FOR = {
     "apply_patch": ("write", "edit"),
     "str_replace_editor": ("read", "write", "edit"),
@@ -50,7 +50,7 @@ class ToolLimits:
     ) -> None:
         """`allowed` is None for all tools. An entry that toh cannot honour allows nothing."""
         self.unknown: list[str] = []  # The entries of `allowed` that stand for no built-in or MCP tool.
-        # If not None, the commands that it can run are those of these rules, and those that only read.
+        # If not None, the subagent can run only read-only commands and those that these rules allow.
         self.command_rules: list[str] | None = [] if only_reads else None
         self._allowed: set[str] = set()  # Names, and wildcards.
         self._denied = {tool for entry in denied for tool in _tools_of(entry.partition("(")[0])}
@@ -67,7 +67,9 @@ class ToolLimits:
                 from toh_cli.config.claude_rules import read_rule
 
                 rule = read_rule(entry, "allow", root, root).converted if name == "Bash" else ""
-                rules += [rule] if (is_known := bool(rule)) else []
+                is_known = bool(rule)
+                if is_known:
+                    rules.append(rule)
             self.unknown += () if is_known else [entry]
         if rules and "bash" not in self._allowed:
             self._allowed.add("bash")
@@ -92,18 +94,18 @@ class Source(Struct, frozen=True):
     """A folder such as `.toh` or `~/.claude`."""
 
     folder: Path
-    project: Path | None  # What its files may not reach out of. None if they are the user's.
+    project: Path | None  # The folder that its files must stay inside. None for the user's files.
     is_native: bool  # Whether it is toh's own.
 
 
 class Resource(Struct, frozen=True, dict=True):
-    """One file. A long list of them is read for every prompt, so most fields are parsed only on use."""
+    """A skill, command or subagent file. Every prompt reads many, so most fields are parsed only on use."""
 
     kind: ClassVar[Kind]
     keys: ClassVar[tuple[str, ...]]  # The fields that toh acts on.
 
     name: str
-    alias: str  # Another name that it answers to.
+    alias: str  # A second name by which it can be called.
     front: FrontMatter
     file: str
     real_file: str
@@ -111,7 +113,7 @@ class Resource(Struct, frozen=True, dict=True):
 
     @cached_property
     def body(self) -> str:
-        """Read again on use: to keep hundreds of them would slow every turn."""
+        """Read on first use, since keeping hundreds of bodies would slow every turn."""
         try:
             _, text, start = _parse(markdown_files.read_text(self.real_file), self.file)
         except Unusable as reason:
@@ -135,7 +137,7 @@ class Resource(Struct, frozen=True, dict=True):
 
     @property
     def model(self) -> str:
-        """As written, whether or not it is trusted. Empty for the session's."""
+        """The model as written, whether or not it is trusted. Empty means the session's model."""
         model = self.front.word("model")
         return "" if model.lower() in ("inherit", "default") else model
 
@@ -163,7 +165,7 @@ class Skill(CustomCommand, frozen=True):
 
     @property
     def is_for_model(self) -> bool:
-        policy = f"{self.file.rpartition('/')[0]}/agents/openai.yaml"  # codex's.
+        policy = f"{self.file.rpartition('/')[0]}/agents/openai.yaml"  # codex keeps its setting here.
         if self.source.folder.name in (".agents", ".codex") and os.access(policy, os.R_OK):
             with suppress(Unusable):
                 if re.search(_NO_IMPLICIT_USE, markdown_files.read_text(policy)):
@@ -194,19 +196,19 @@ ResourceType = TypeVar("ResourceType", bound=Resource)
 
 
 class Resources:
-    """Those in force in a folder, by name.
+    """The skills, commands and subagents in force in a folder, by name.
 
-    toh's own win a clash. After that the user's do, so that a cloned project cannot replace one.
+    toh's own win a clash. Next come the user's, so that a cloned project cannot replace one of them.
     """
 
     def __init__(
         self, root: Path, other_agents: bool, is_private: Callable[[Path], bool] = lambda _: False
     ) -> None:
-        """`is_private` tells a file that is secret, or that a rule forbids reading."""
+        """`is_private` says whether a file is secret, or a rule forbids reading it."""
         self.skills: dict[str, Skill] = {}
-        self.commands: dict[str, CustomCommand] = {}  # With the skills that the user can call.
+        self.commands: dict[str, CustomCommand] = {}  # Includes the skills that the user can call.
         self.subagents: dict[str, Subagent] = {}
-        self.left_out: list[Item] = []  # For a fault, which the user should hear of.
+        self.left_out: list[Item] = []  # Files skipped for a fault, which the user should be told about.
         self.passed_over: list[Item] = []
         self.root = root
         self._is_private = is_private
@@ -216,7 +218,7 @@ class Resources:
             self._load(source)
 
     def command(self, name: str) -> CustomCommand | None:
-        """It also answers to `skill:NAME` or `command:NAME`, for when a front end has taken the name."""
+        """`skill:NAME` and `command:NAME` work too, in case a front end has a command of that name."""
         aliased = (
             each for each in self.commands.values() if name in (each.alias, f"{each.kind}:{each.name}")
         )
@@ -231,7 +233,7 @@ class Resources:
         for skill in self.skills.values():
             if not skill.source.project and skill.file != skill.real_file:
                 places |= {os.path.realpath(os.path.dirname(skill.location)), skill.real_file}
-        # Each is a mount in the sandbox.
+        # Each place becomes a mount in the sandbox, so drop those that a parent covers.
         places = {each for each in places if os.path.dirname(each) not in places}
         return list(map(Path, sorted(places)))
 
@@ -256,7 +258,7 @@ class Resources:
             self._add(subagent, self.subagents)
 
     def _add(self, new: ResourceType, by_name: dict[str, ResourceType]) -> bool:
-        """False if another has its name."""
+        """Returns False, and records the clash, if the name is taken."""
         if (first := by_name.setdefault(new.name, new)) is not new:
             reason = f"{paths.short_path(first.path, self.root)} has the same name"
             self.passed_over.append(Item(new.kind, new.name, new.path, "skipped", reason))
@@ -324,7 +326,7 @@ def _read_front_matter(kind: type[Resource], file: str) -> FrontMatter:
 
 
 def _parse(text: str, file: str) -> tuple[FrontMatter, str, int]:
-    """The fields, and a text with the place in it where the body starts."""
+    """The fields, the text that holds the body, and the body's offset in that text."""
     if not file.endswith(".toml"):
         front, start = markdown_files.split_front_matter(text)
         return front, text, start

@@ -38,7 +38,7 @@ Seconds = Annotated[float, Meta(gt=0)]
 _HOUR = 3600
 _DAY = 24 * _HOUR
 
-# Each of these settings is bounded by another.
+# Each setting on the left may not exceed the one on the right.
 BOUNDS = {
     "count_step": "max_images",
     "request_bytes_step": "max_request_bytes",
@@ -155,7 +155,7 @@ class RetrySettings(SettingsTable, frozen=True):
 
 
 class PriceSettings(SettingsTable, frozen=True):
-    """For a million tokens."""
+    """US dollars for a million tokens."""
 
     input: Dollars
     output: Dollars
@@ -164,7 +164,7 @@ class PriceSettings(SettingsTable, frozen=True):
 
 
 class ModelOverride(SettingsTable, frozen=True):
-    """What the user has said about one model."""
+    """The user's settings for one model."""
 
     context_window: Count | None = None
     max_tokens: Count | None = None
@@ -269,7 +269,7 @@ class McpSettings(SettingsTable, frozen=True):
     timeout: Seconds = 120.0  # For one call.
     transport: Literal["stdio", "http", "sse"] | None = None  # Without it, a url is tried as both.
     cwd: str | None = None
-    tools: tuple[str, ...] | None = None  # Only these, by the server's own names, with wildcards.
+    tools: tuple[str, ...] | None = None  # Offers only these tools, by the server's names or wildcards.
     disabled_tools: tuple[str, ...] = ()
     oauth_client_id: str | None = None  # For a server that does not register clients by itself.
     oauth_port: Port = 0
@@ -286,7 +286,7 @@ class McpSettings(SettingsTable, frozen=True):
         self._refuse_literal_keys()
 
     def keys(self) -> Iterator[str]:
-        """The keys that the server is given. `${HOME}` is no key."""
+        """The secrets that the server is given. A variable such as `${HOME}` is not one."""
         for name, value in self._named_values():
             if is_literal_key(name, value):
                 literal = re.sub(_EXPANSION, r"\2", value)
@@ -316,7 +316,7 @@ class SuppliedMcpSettings(McpSettings, frozen=True):
 
 
 def _secrets_in_url(url: str) -> list[tuple[str, str]]:
-    """The parts of a URL that could be a key, each with a name that says how likely that is."""
+    """The parts of a URL that could be a key, each with a name for `is_literal_key` to judge it by."""
     parts = urlsplit(url)
     return [("The url's password", parts.password or ""), *parse_qsl(parts.query), ("The url", url)]
 
@@ -327,14 +327,14 @@ class Settings(SettingsTable, frozen=True):
     fallback_model: str | tuple[str, ...] = ()
     mode: Mode = "ask"
     allow: tuple[str, ...] = ()
-    deny: tuple[str, ...] = ()  # Those of each file apply by themselves: see `project.deny_rules`.
+    deny: tuple[str, ...] = ()  # Not merged: each file's rules apply separately (`project.deny_rules`).
     other_agents: bool = True  # Whether the files of Claude Code and codex are read.
     check: str = ""
-    check_timeout: Annotated[float, msgspec.Meta(gt=0, le=3600)] = 600.0
+    check_timeout: Annotated[float, Meta(gt=0, le=_HOUR)] = 600.0
     chat: ChatSettings = ChatSettings()
-    providers: dict[str, ProviderSettings] = msgspec.field(default_factory=dict)
-    mcp: dict[str, McpSettings] = msgspec.field(default_factory=dict)
-    hooks: dict[HookEvent, tuple[HookSettings, ...]] = msgspec.field(default_factory=dict)
+    providers: dict[str, ProviderSettings] = field(default_factory=dict)
+    mcp: dict[str, McpSettings] = field(default_factory=dict)
+    hooks: dict[HookEvent, tuple[HookSettings, ...]] = field(default_factory=dict)
 
     @property
     def fallback_models(self) -> tuple[str, ...]:
@@ -342,7 +342,7 @@ class Settings(SettingsTable, frozen=True):
 
 
 def load_settings(path: Path | None = None) -> Settings:
-    """Those of one file, by default the user's."""
+    """The settings of one file, by default the user's."""
     path = path or paths.settings_file()
     return parse_settings(read_settings_text(path), path)
 
@@ -367,13 +367,13 @@ def parse_table(text: str, path: Path) -> Json:
     import tomllib
 
     try:
-        return tomllib.loads(text + "\n")  # So that a mistake on the last line is given a number too.
+        return tomllib.loads(text + "\n")  # The newline gives a mistake on the last line a line number.
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise TohError("CONFIG", f"{path} is not valid TOML: {syntax_problem(error, text)}.") from None
 
 
 def overlay(below: Json, above: Json) -> Json:
-    """Tables are merged in turn, and None removes a key."""
+    """Merge `above` into `below`, recursing into tables. None removes a key."""
     tables = {key: overlay(below.get(key, {}), new) for key, new in above.items() if isinstance(new, dict)}
     return {key: value for key, value in (below | above | tables).items() if value is not None}
 
@@ -395,14 +395,17 @@ def describe_invalid_setting(value: Any, expected: Any, name: str = "") -> str |
     try:
         msgspec.convert(value, expected)
     except msgspec.ValidationError as error:
-        return _inside(value, expected, name) or f"{name or 'the file'}: {_wanted(expected, error)}"
+        return (
+            _first_mistake(value, expected, name)
+            or f"{name or 'the file'}: {_describe_expected(expected, error)}"
+        )
     return None
 
 
-def _inside(value: Any, expected: Any, name: str) -> str | None:
+def _first_mistake(value: Any, expected: Any, name: str) -> str | None:
     """The first mistake among a table's keys."""
     if isinstance(value, list) and get_origin(expected) is tuple:
-        return next(filter(None, (_inside(each, get_args(expected)[0], name) for each in value)), None)
+        return next(filter(None, (_first_mistake(each, get_args(expected)[0], name) for each in value)), None)
     for table in _alternatives(expected) if isinstance(value, dict) else ():
         if get_origin(table) is dict:
             fields = dict.fromkeys(_choices(get_args(table)[0]) or value, get_args(table)[1])
@@ -413,13 +416,13 @@ def _inside(value: Any, expected: Any, name: str) -> str | None:
         for key, item in value.items():
             place = f"{name}.{key}" if name else key
             if key not in fields:
-                return f"{place}: {_unknown(key, list(fields))}"
+                return f"{place}: {_describe_unknown(key, list(fields))}"
             if mistake := describe_invalid_setting(item, fields[key], place):
                 return mistake
     return None
 
 
-def _unknown(key: str, known: list[str]) -> str:
+def _describe_unknown(key: str, known: list[str]) -> str:
     from difflib import get_close_matches
 
     if key.lower() in _KEY_FIELDS:
@@ -429,7 +432,7 @@ def _unknown(key: str, known: list[str]) -> str:
     return f"no such setting here ({', '.join(known)})"
 
 
-def _wanted(expected: Any, error: msgspec.ValidationError) -> str:
+def _describe_expected(expected: Any, error: msgspec.ValidationError) -> str:
     if not str(error).startswith("Invalid enum value"):
         return str(error).rstrip(".")
     return f"expected one of {', '.join(map(str, _choices(expected)))}"

@@ -1,6 +1,6 @@
 """What the user has agreed to have run or allowed, by its exact content.
 
-A project has one record, which its worktrees share. Another holds the user's own files of other agents.
+A project has one record, which its worktrees share. One more covers the user's own files for other agents.
 """
 
 import hashlib
@@ -28,7 +28,7 @@ _VERSION = 2
 
 _PROJECT_FOLDER = r"\$CLAUDE_PROJECT_DIR\b|\$\{CLAUDE_PROJECT_DIR(:-[^}]*)?\}|\$PWD\b|\$\{PWD\}|\$\(pwd\)"
 _REPOSITORY = r"\$\(git rev-parse --show-toplevel[^)]*\)"
-_FOLDER_MARK, _REPOSITORY_MARK = "\x01", "\x02"  # Stand for those two while a command is split into words.
+_FOLDER_MARK, _REPOSITORY_MARK = "\x01", "\x02"  # Replace those two while a command is split into words.
 # Words that can come before the script that a command runs.
 _LEADS_TO_SCRIPT = (
     r"\w+=.*|-.*|[\d.]+s?|(.*/)?(python[\d.]*|(ba|z|da|fi)?sh|node|deno|bunx?|tsx|ts-node|ruby|perl|php|pwsh"
@@ -53,18 +53,18 @@ _BUILD_TOOLS = {
     r"pre-commit": (".pre-commit-config.yaml",),
 }
 
-# The user's own config.toml needs no trust. Their other files are trusted once, for projects yet unseen.
+# "own" is the user's config.toml, which needs no trust. "user" is their other files, trusted once everywhere.
 Origin = Literal["own", "user", "project"]
 _Role = Literal["folder", "launcher", "module", "script"]
 
 
 class TrustItem(Struct, frozen=True):
-    """Something in a file that runs or allows."""
+    """A part of a file that runs or allows something, and so needs trust."""
 
     path: Path
     content: str  # All that trust covers.
     asks: tuple[str, ...]  # One line for each thing that it does, such as "allow bash:ls without asking".
-    part: str = ""  # Tells apart several in one file.
+    part: str = ""  # Tells apart several items of one file.
 
     @property
     def digest(self) -> str:
@@ -76,15 +76,15 @@ class _Record(Versioned):
     digests: dict[str, str]
 
 
-class _FirstRecord(Versioned):
-    """Version 1, which is only read. It covers one `.toh` folder."""
+class _V1Record(Versioned):
+    """The format of version 1, which is read but never written. It covers one `.toh` folder."""
 
     digest: str  # Of the settings, and of the models that subagents name.
     command_models: list[tuple[str, str]] = msgspec.field(default_factory=list)
 
 
 class _Store:
-    """The records that count in one working folder."""
+    """The trust records that apply in one working folder."""
 
     def __init__(self, root: Path) -> None:
         self.project = Project.of(paths.repository_root(root) or root)
@@ -95,7 +95,7 @@ class _Store:
         self._users_own = [place for place in own if place.is_relative_to(self.project.folder)]
 
     def locate(self, item: TrustItem) -> tuple[list[Path], str]:
-        """The files that can record `item`, of which the first is written, and its key in them."""
+        """The files that may record `item`, and its key in them. New trust goes into the first file."""
         folder = next(filter(item.path.is_relative_to, self.project.folders), None)
         if not folder or any(map(item.path.is_relative_to, self._users_own)):
             return [self.user_file], f"{item.path.as_uri()}#{item.part}"
@@ -118,19 +118,19 @@ def untrusted(root: Path, items: Sequence[TrustItem]) -> list[TrustItem]:
 
     waiting = [item for item in items if not is_recorded(item)]
     folders = {folder for item in waiting for folder in item.path.parents[:2] if folder.name == ".toh"}
-    covered = {each for folder in folders for each in _covered_by_first_record(folder)}
+    covered = {each for folder in folders for each in _covered_by_v1(folder)}
     return [item for item in waiting if (item.path, item.part, item.content) not in covered]
 
 
 def predates_scripts(item: TrustItem) -> bool:
-    """Whether version 1 trusted these settings, and with them whatever their servers run."""
-    return (item.path, item.part, item.content) in _covered_by_first_record(item.path.parent)
+    """Whether a version 1 record trusts these settings. It then also covers their servers' scripts."""
+    return (item.path, item.part, item.content) in _covered_by_v1(item.path.parent)
 
 
 def was_trusted(root: Path, path: Path) -> bool:
     """Whether the user has trusted some content of this settings file."""
     files, key = _Store(root).locate(TrustItem(path, "", ()))
-    return any(key in _read_digests(file) for file in files) or any(_first_records(path.parent))
+    return any(key in _read_digests(file) for file in files) or any(_v1_records(path.parent))
 
 
 def trust(root: Path, items: Iterable[TrustItem]) -> None:
@@ -148,15 +148,15 @@ def trust(root: Path, items: Iterable[TrustItem]) -> None:
 
 
 def revoke_trust(root: Path) -> None:
-    """Take back all that is trusted in `root`: the project's files, and the user's of other agents."""
+    """Revoke all that is trusted in `root`: the project's files, and the user's files for other agents."""
     store = _Store(root)
-    first = (file for folder in paths.up_to_repository_root(root) for file in _first_files(folder / ".toh"))
-    for file in (*store.files, store.user_file, *first):
+    older = (file for folder in paths.up_to_repository_root(root) for file in _v1_files(folder / ".toh"))
+    for file in (*store.files, store.user_file, *older):
         file.unlink(missing_ok=True)
 
 
 def asks_by_file(items: Iterable[TrustItem]) -> dict[Path, list[str]]:
-    """For the question. Lines are escaped, not stripped: the user has to see all that would run."""
+    """The lines of the trust question. Escaped, not stripped, so that the user sees all that would run."""
     lines = defaultdict[Path, list[str]](list)
     for item in items:
         lines[item.path] += (visible(ask, keep="") for ask in item.asks)
@@ -181,20 +181,20 @@ def _read_digests(file: Path) -> dict[str, str]:
 # Records of version 1, which stay valid for what they covered
 
 
-def _first_files(folder: Path) -> list[Path]:
+def _v1_files(folder: Path) -> list[Path]:
     return [_record_file(each / ".toh/config.toml") for each in Project.of(folder.parent).folders]
 
 
-def _first_records(folder: Path) -> Iterator[_FirstRecord]:
-    for file in _first_files(folder):
+def _v1_records(folder: Path) -> Iterator[_V1Record]:
+    for file in _v1_files(folder):
         with suppress(ValueError):
-            if record := read_document(file, _FirstRecord, 1):
+            if record := read_document(file, _V1Record, 1):
                 yield record
 
 
-def _covered_by_first_record(folder: Path) -> Iterator[tuple[Path, str, str]]:
-    """The path, part and content of each item in a `.toh` folder that such a record stands for."""
-    for record in _first_records(folder):
+def _covered_by_v1(folder: Path) -> Iterator[tuple[Path, str, str]]:
+    """The path, part and content of each item in a `.toh` folder that a version 1 record covers."""
+    for record in _v1_records(folder):
         settings, subagents = folder / "config.toml", _models_in(folder / "agents")
         text = _text_of(settings)
         if _digest(msgspec.json.encode([text, list(subagents.values())])) == record.digest:
@@ -232,18 +232,18 @@ class Program(Struct, frozen=True):
 
     command: str
     folder: Path  # Where it runs.
-    project: Path  # What it is told is the project's folder.
+    project: Path  # The value of its CLAUDE_PROJECT_DIR.
     owner: str  # Such as "a hook".
     origin: Origin
 
     def scripts(self) -> list[Path]:
-        """The files of the project that it runs, and the code beside them that those name."""
+        """The project files that the command runs, and the neighbouring code that those files refer to."""
         top, named = self._top, self._named_files()
         found = [path for path in named if is_within(path, top)]
-        # At a project's top, and outside a script's folder, code is what a command works on.
+        # Code at the project's top, or outside a script's folder, is taken for the script's input.
         folders = tuple(f"{script.parent}/" for script in found if script.parent not in (top, self.project))
         folders = tuple(each for each in folders if "/node_modules/" not in each)  # A package is too large.
-        for script in found if folders else ():  # It grows meanwhile.
+        for script in found if folders else ():  # The list grows in the loop, so helpers are followed too.
             names = _paths_in(self._code_of(script), script.parent)
             helpers = (Path(name) for name in names if name.startswith(folders) and os.path.isfile(name))
             found += [path for path in helpers if path not in found]
@@ -265,7 +265,7 @@ class Program(Struct, frozen=True):
             yield TrustItem(file, "", (ask,), "build")
 
     def obstacle(self, root: Path) -> str:
-        """Why it cannot run although its own file is trusted. Empty if it can."""
+        """Why the command may not run although its settings file is trusted. Empty if it may."""
         waiting = untrusted(root, list(self.trust_items()))
         if scripts := [item.path.name for item in waiting if item.part == "script"]:
             return f"its script {', '.join(scripts)} is new or has changed"
@@ -290,7 +290,7 @@ class Program(Struct, frozen=True):
         return list(filter(os.path.isfile, found))
 
     def _code_of(self, script: Path) -> str:
-        """Nothing for a project's link that leads out of it."""
+        """The script's text. Empty for a link in the project that leads out of it."""
         real = real_path(script)
         with suppress(OSError):
             if is_within(real, self._top) or not is_within(script, self._top):
@@ -309,7 +309,7 @@ class Program(Struct, frozen=True):
 
 @lru_cache(maxsize=256)
 def _file_digest(file: Path, stamp: int) -> str:
-    """`stamp` only keeps the cache current."""
+    """`stamp` only invalidates the cache."""
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
@@ -323,7 +323,7 @@ def _read_code(file: Path, stamp: int) -> str:
 
 @lru_cache(maxsize=64)
 def _paths_in(code: str, folder: Path) -> list[str]:
-    """Whatever could be meant. A variable in front of a name, as in `$DIR/a.sh`, is taken for `folder`."""
+    """Every path that `code` might refer to. A leading variable, as in `$DIR/a.sh`, stands for `folder`."""
     names: list[str] = []
     for file, relative, module in re.findall(_NAMES_CODE, code):
         if file:
@@ -336,7 +336,7 @@ def _paths_in(code: str, folder: Path) -> list[str]:
 
 
 def _modules_in(folder: Path, imported: set[str]) -> Iterator[Path]:
-    """Those that Python would load in place of its own, or for one of the `imported` names."""
+    """The files in `folder` that would shadow a standard module, or supply one of the `imported` names."""
     with suppress(OSError):
         for name in sorted(os.listdir(folder)):
             if (stem := name.partition(".")[0]) in sys.stdlib_module_names or stem in imported:
@@ -346,27 +346,27 @@ def _modules_in(folder: Path, imported: set[str]) -> Iterator[Path]:
 
 @lru_cache(maxsize=64)
 def _words(command: str) -> list[tuple[_Role, str]]:
-    """The words that say what it runs, and the folders that it changes to."""
+    """The words that say what the command runs, and the folders that it changes to."""
     command = re.sub(r"(?m)^\s*#.*", "", command)
     command = re.sub(_REPOSITORY, _REPOSITORY_MARK, re.sub(_PROJECT_FOLDER, _FOLDER_MARK, command))
     lexer = shlex.shlex(
         re.sub(r"\$HOME\b|\$\{HOME\}", "~", command), posix=True, punctuation_chars=";|&()`\n"
     )
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
-    found, previous, is_open = list[tuple[_Role, str]](), "", True  # Open until the script has come.
+    found, previous, wants_script = list[tuple[_Role, str]](), "", True
     with suppress(ValueError):  # A quote that is not closed.
         for word in lexer:
             if not word.strip(lexer.punctuation_chars):
-                is_open = True
-            elif "$(" in word or (is_open and re.fullmatch(r"-\w*c", previous)):
+                wants_script = True
+            elif "$(" in word or (wants_script and re.fullmatch(r"-\w*c", previous)):
                 found += _words(word) if len(word) < len(command) else ()
             elif previous in ("cd", "--directory"):
                 found.append(("folder", word))
-            elif is_open and re.fullmatch(_LEADS_TO_SCRIPT, word):
+            elif wants_script and re.fullmatch(_LEADS_TO_SCRIPT, word):
                 found.append(("launcher", word))
-            elif is_open:
+            elif wants_script:
                 found.append(("module" if previous == "-m" else "script", word))
                 is_option_value = previous.startswith("-") and previous != "-m"
-                is_open = is_option_value and not re.search(r"[/.]", word)
+                wants_script = is_option_value and not re.search(r"[/.]", word)
             previous = word
     return found

@@ -22,15 +22,15 @@ _ASSIGNMENT = rf"(?:export +|declare -x +)?(?P<name>{VARIABLE_NAME})=(?P<word>(?
 
 
 def may_set(name: str, value: str) -> bool:
-    """Not a key either, since the model's commands get none."""
+    """Credentials are refused too, since the model's commands never get keys."""
     is_well_formed = re.fullmatch(VARIABLE_NAME, name) and "\0" not in value
     return bool(is_well_formed) and not (re.fullmatch(_IGNORED, name) or is_credential_variable(name, value))
 
 
 def read_exports(script: str, environment: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
-    """The variables that a hook has written to `CLAUDE_ENV_FILE`, and what is ignored of it.
+    """The variables that a hook has written to `CLAUDE_ENV_FILE`, and the names and lines that are ignored.
 
-    It is read and not run, since a line such as `source .venv/bin/activate` runs code that nobody trusted.
+    The file is parsed, not run: a line such as `source .venv/bin/activate` would run untrusted code.
     """
     exports, ignored = dict[str, str](), list[str]()
     for number, line in enumerate(map(str.strip, script.split("\n")), 1):
