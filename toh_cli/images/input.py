@@ -45,7 +45,7 @@ async def clipboard_image(environment: dict[str, str]) -> Image | None:
         hint = "Install wl-clipboard or xclip. Over SSH, copy the file here and name it with @."
         raise TohError("UNSUPPORTED_CONTENT", "There is no clipboard that toh can read images from.", hint)
     for reader in readers:
-        with suppress(ValueError):  # What it printed is no image.
+        with suppress(ValueError):  # The program printed something other than an image.
             if looks_like_image(data := reader.decode(await _output_of(reader.command, environment))):
                 return await store_image(data, "clipboard")
     return None
@@ -90,7 +90,7 @@ async def _output_of(command: tuple[str, ...], environment: dict[str, str]) -> b
 
 
 def dropped_images(pasted: str, root: Path) -> list[Path]:
-    """The image files that a paste consists of. Empty when it holds anything else, and so is text."""
+    """The image files that a paste names. Empty if it holds anything else, in which case it is text."""
     if len(pasted) > _MAX_PASTE_LENGTH:
         return []
     readings = [[line.strip().strip("\"'") for line in pasted.strip().splitlines()]]

@@ -98,7 +98,7 @@ class _Encoding(NamedTuple):
 async def encode_within(
     pixels: Image.Image, max_bytes: int, qualities: Sequence[int], *, webp: bool = True
 ) -> Encoded:
-    """Each attempt is its own hop to a thread, so cancelling stops the work after the current one."""
+    """Each attempt is a separate call in a thread, so cancelling stops the work after the current one."""
     encodings = await asyncio.to_thread(_encodings, pixels, qualities, webp)
     size = pixels.size
     while True:
@@ -154,7 +154,7 @@ async def normalise(data: bytes, name: str) -> Encoded:
 
 
 def _decode(data: bytes, name: str) -> Encoded | Image.Image:
-    """The file as it is when it needs no change, else its pixels."""
+    """The encoded file if it needs no change, else its pixels."""
     if data.startswith(_PNG_SIGNATURE):
         data = _PNG_SIGNATURE + b"".join(chunk for chunk in _png_chunks(data) if _is_usable_chunk(chunk))
     image = open_image(data)

@@ -30,7 +30,7 @@ class TemporaryImages:
         )
 
     def use(self) -> None:
-        """In the running task or thread, and in those that it starts."""
+        """Use the folder in the running task or thread, and in any that it starts."""
         _temporary_folder.set(_temporary_folder.get() or self._folder)
 
     def close(self) -> None:

@@ -30,7 +30,7 @@ _BACKGROUND = (128, 128, 128)  # Shows through transparent pixels, on a dark ter
 
 
 class SharedWork(Generic[T]):
-    """One task for all who want the same result. It is cancelled only when the last waiter leaves."""
+    """One task for all callers that want the same result. It is cancelled when the last one stops waiting."""
 
     def __init__(self) -> None:
         self._tasks: dict[Hashable, asyncio.Task[T]] = {}

@@ -1,4 +1,4 @@
-"""The one HTTP client, its SSE reader and its error classifier. This module has what its transports share."""
+"""The one HTTP client, its SSE reader and its error classifier. The transports share what is here."""
 
 import os
 import ssl

@@ -13,14 +13,14 @@ from toh_cli.core.secrets import Redactor
 from toh_cli.core.text import common_ends
 from toh_cli.net.classify import REQUEST_ID_HEADERS
 
-# The ones that toh reads. Others can hold cookies and account ids.
+# The only headers that toh reads. Others can hold cookies and account ids.
 _KEPT_HEADERS = ("content-type", "retry-after", "retry-after-ms", *REQUEST_ID_HEADERS)
-_REPLAY_CHUNK = 4096  # As small as a network delivers, so that the deltas are the same.
+_REPLAY_CHUNK = 4096  # As small as a network's chunks, so that a replay gives the same deltas.
 _STRING_FIELD = re.compile(rb'"(\w+)"\s*:\s*"((?:[^"\\]++|\\.)*+)"')
 
 
 class RecordedResponse(Struct, omit_defaults=True):
-    """One response, as far as it came. A status of 0 means that none did."""
+    """One response, as much of it as arrived. A status of 0 means that no response came."""
 
     status: Annotated[int, Meta(ge=0, le=999)] = 0
     headers: dict[str, str] = field(default_factory=dict)
@@ -66,7 +66,7 @@ class RecordingTransport(httpx.AsyncBaseTransport):
             recorded.keep_fault(error)
             raise
         headers = response.headers.copy()
-        headers.pop("content-encoding", None)  # `_Tee` decompresses, or it could mask no key.
+        headers.pop("content-encoding", None)  # `_Tee` decompresses the body, so that keys can be masked.
         recorded.status = response.status_code
         recorded.headers = {
             name: self._redactor.redact(headers[name]) for name in _KEPT_HEADERS if name in headers
@@ -136,7 +136,7 @@ def _redact_across_deltas(body: bytes, redactor: Redactor) -> bytes:
 
 
 def _split_like(pieces: list[bytes], masked: bytes) -> list[bytes]:
-    """`masked` in as many pieces: those before and after the change as they were, and one for the rest."""
+    """Split `masked` like `pieces`. Unchanged pieces at both ends are kept, and one holds all the change."""
     whole = b"".join(pieces)
     start, end = common_ends(whole, masked)
     head, tail = _leading(pieces, start), _leading(pieces[::-1], end)[::-1]

@@ -1,4 +1,4 @@
-"""From a provider's error, in a response or in a stream, to its reason."""
+"""Classifies a provider's error, which can come as a response or inside a stream."""
 
 import math
 import re
@@ -157,7 +157,7 @@ def request_id_in(headers: Any) -> str | None:
 
 
 def error_from_body(body: bytes, status: int | None = None, *, label: str = "") -> TohError:
-    """`label` is the error's type, where that comes apart from the body."""
+    """`label` is the error's type, for a provider that sends it outside the body."""
     try:
         payload = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -168,7 +168,7 @@ def error_from_body(body: bytes, status: int | None = None, *, label: str = "") 
 
 
 def error_from_payload(payload: Any, status: int | None = None) -> TohError:
-    """`status` is None for an error inside a stream, which then has to imply its own."""
+    """`status` is None for an error inside a stream. It is then inferred from the error's type or code."""
     if isinstance(payload, list) and payload:  # Gemini wraps it in a list.
         payload = payload[0]
     outer = _as_object(payload)
@@ -198,7 +198,9 @@ def _message(fields: Json) -> str:
     said = next(filter(None, map(fields.get, ("message", "Message", "detail", "msg", "code", "type"))), None)
     upstream = _as_object(fields.get("metadata")).get("raw")  # OpenRouter's own message says little.
     field = fields.get("param")
-    parts = (said or fields, upstream, isinstance(field, str) and field not in str(said) and f"({field})")
+    parts = [said or fields, upstream]
+    if isinstance(field, str) and field not in str(said):
+        parts.append(f"({field})")
     return " ".join(map(as_text, filter(None, parts)))
 
 

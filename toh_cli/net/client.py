@@ -1,4 +1,4 @@
-"""The one HTTP client. Every failure leaves it as a `TohError`, with keys masked; it never retries."""
+"""The one HTTP client. It raises every failure as a `TohError` with keys masked, and never retries."""
 
 from __future__ import annotations
 
@@ -124,7 +124,7 @@ def _explain(error: NetworkError, url: str, timeout: float, is_open: bool) -> To
 
 
 def _root_cause(error: BaseException) -> BaseException:
-    """httpcore hides its causes as mere context, so that is followed too."""
+    """Follows `__context__` as well as `__cause__`, because httpcore does not chain its errors."""
     if error.__cause__ is None:
         return error
     while (cause := error.__cause__ or error.__context__) and isinstance(cause, Exception):

@@ -28,6 +28,7 @@ from toh_cli.net import (
     tls_context,
 )
 
+# A URL that needs no quoting, and whose port is certainly valid.
 _PLAIN_URL = re.compile(r"https?://[\w.-]+(:\d{1,4}|:[1-5]\d{4}|:6[0-4]\d{3})?/[\w./%:=&?~-]*", re.ASCII)
 _HAPPY_EYEBALLS_DELAY = 0.25
 _MAX_HEADER_BYTES = 128 * 1024
@@ -90,7 +91,7 @@ async def _connect(url: str, timeout: float) -> _Connection:
 
 
 class _Connection(asyncio.Protocol):
-    """The parser calls the `on_` methods."""
+    """One HTTP/1.1 connection. The response parser calls the `on_` methods."""
 
     _transport: asyncio.Transport
 
@@ -114,7 +115,7 @@ class _Connection(asyncio.Protocol):
 
     async def send(self, head: bytes, body: bytes, timeout: float) -> Response:
         self._parser = httptools.HttpResponseParser(self)
-        self._parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True)  # As h11 and curl are.
+        self._parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True)  # h11 and curl allow this.
         self._body: list[bytes] = []
         self._status = self._header_bytes = 0
         self._is_complete = False
@@ -181,8 +182,9 @@ class _Connection(asyncio.Protocol):
         self._completed_at = time.monotonic()
 
     async def _chunks(self, timeout: float) -> AsyncIterator[bytes]:
+        # Some servers compress although toh asks them not to.
         is_compressed = self._headers.get("content-encoding", "").lower() in ("gzip", "deflate")
-        inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if is_compressed else None  # Some servers do, unasked.
+        inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if is_compressed else None
         while self._body or not self._is_complete:
             if not self._body:
                 await self._wait(timeout)
@@ -195,7 +197,7 @@ class _Connection(asyncio.Protocol):
             yield chunk
 
     async def _wait(self, timeout: float) -> None:
-        """For more of the response. An upload that is still moving is no silence."""
+        """Wait for more of the response. While the request is still uploading, the timeout does not raise."""
         if self._error:
             raise NetworkError from self._error
         self._arrived.clear()

@@ -1,4 +1,4 @@
-"""Requests through httpx: all but plain calls to a model, which `direct` sends."""
+"""Sends requests through httpx, except the plain calls to a model, which `direct` sends."""
 
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -67,7 +67,7 @@ def _as_network_errors(url: str) -> Iterator[None]:
 
 
 class _ByProxy(httpx.AsyncBaseTransport):
-    """One connection pool for each proxy in use. httpx's own choice fails at start on one bad variable."""
+    """One connection pool for each proxy in use. httpx's own proxy setup fails if any variable is bad."""
 
     def __init__(self) -> None:
         self._pools: dict[str | None, httpx.AsyncHTTPTransport] = {}

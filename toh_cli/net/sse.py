@@ -13,18 +13,18 @@ _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")  # Their dat
 
 
 def oversized(what: str) -> TohError:
-    """Not worth a retry, which would be paid for and take as long."""
+    """The error for a reply that is too large. It is final, since a retry would cost as much again."""
     hint = "Set an output limit with --max-tokens, or choose another model."
     return TohError("MALFORMED_RESPONSE", f"The provider sent {what}.", hint, is_final=True)
 
 
 class EventSplitter:
-    """Beyond the standard, it yields a bare JSON object as an event, and raises one named `error`."""
+    """Beyond the standard, this yields a bare JSON object as an event, and raises on an `error` event."""
 
     def __init__(self) -> None:
         self._unended = bytearray()  # The line that is still arriving.
         self._data: list[bytes] = []
-        self._bare: list[bytes] = []
+        self._bare: list[bytes] = []  # Lines of JSON that came without `data:`.
         self._size = 0  # Of the lines in `_data` and `_bare`.
         self._name = b""
         self._after_cr = False
@@ -53,7 +53,7 @@ class EventSplitter:
                 elif data:
                     yield self._take()
             elif line[:7] == b"data: {":
-                if data and data[-1].endswith(b"}"):  # No JSON goes on like this: a blank line is missing.
+                if data and data[-1].endswith(b"}"):  # `}{` is never valid JSON, so a blank line is missing.
                     yield self._take()
                 data.append(line[6:])
                 self._size += len(line)
