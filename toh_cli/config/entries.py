@@ -107,9 +107,8 @@ class Entry(Struct, frozen=True):
                 action = f"connect to {server.url}" if server.url else f"run `{shlex.join(words)}`"
                 place = f" in {server.cwd}" if server.cwd else ""
                 yield keys.redact(f"{action}{place} as the MCP server {name}")
-                yield from (
-                    keys.redact(f"send {name} the header {k}: {v}") for k, v in server.headers.items()
-                )
+                for header, value in server.headers.items():
+                    yield keys.redact(f"send {name} the header {header}: {value}")
 
 
 class SettingsFile(Struct, dict=True):

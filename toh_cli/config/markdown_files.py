@@ -15,7 +15,6 @@ import msgspec
 
 from toh_cli.core import __version__, paths
 from toh_cli.core.errors import TohError
-from toh_cli.core.paths import up_to_repository_root
 from toh_cli.core.storage import PRIVATE, write_atomically
 
 MAX_FILE_SIZE = 256 * 1024
@@ -177,7 +176,7 @@ def check_inside(path: Path, real: Path, project: Path) -> None:
 
 def project_folders(root: Path) -> dict[Path, Path]:
     """`root` and its parents in the repository, each with the folder that its files may not reach out of."""
-    folders = up_to_repository_root(root)
+    folders = paths.up_to_repository_root(root)
     holds_home = Path.home().resolve().is_relative_to(folders[-1])  # As with a dotfiles repository.
     return {folder: folder if holds_home else folders[-1] for folder in folders}
 

@@ -16,12 +16,7 @@ from msgspec import Struct, field
 from toh_cli.config.claude_rules import Effect, holds_key, read_rule
 from toh_cli.config.entries import Entry, Hook, SettingsFile, Value, Variable
 from toh_cli.config.inventory import Item, Kind
-from toh_cli.config.settings import (
-    HookEvent,
-    HookSettings,
-    SuppliedMcpSettings,
-    read_settings_text,
-)
+from toh_cli.config.settings import HookEvent, HookSettings, SuppliedMcpSettings, read_settings_text
 from toh_cli.config.trust import Program
 from toh_cli.config.variables import may_set
 from toh_cli.core import paths
@@ -243,9 +238,8 @@ class _Reader:
     def _add(self, kind: Kind, name: str, value: Value, written: object, ignored: Iterable[str] = ()) -> None:
         """`written` is the entry as written, which trust covers. It is None if no trust is needed."""
         item = Item(kind, name, self.file.path, ignored=tuple(ignored))
-        self.file.entries.append(
-            Entry(item, value, bool(written), value.program if isinstance(value, Hook) else None)
-        )
+        program = value.program if isinstance(value, Hook) else None
+        self.file.entries.append(Entry(item, value, bool(written), program))
         self.file.covered += [written] if written else []
 
     def _read_variables(self, env: Json) -> Iterator[str]:
@@ -373,7 +367,6 @@ def _server_fields(given: Json) -> tuple[Json, list[str]]:
             case _:
                 ignored.append(key)
     fields |= {key: table for key, table in (("env", env), ("headers", headers)) if table}
-    misplaced = [
-        key for key in (("args", "env", "cwd") if "url" in fields else ("headers",)) if key in fields
-    ]
+    for_other_transport = ("args", "env", "cwd") if "url" in fields else ("headers",)
+    misplaced = [key for key in for_other_transport if key in fields]
     return {key: value for key, value in fields.items() if key not in misplaced}, ignored + misplaced

@@ -219,17 +219,14 @@ class Resources:
 
     def command(self, name: str) -> CustomCommand | None:
         """`skill:NAME` and `command:NAME` work too, in case a front end has a command of that name."""
-        aliased = (
-            each for each in self.commands.values() if name in (each.alias, f"{each.kind}:{each.name}")
-        )
+        commands = self.commands.values()
+        aliased = (each for each in commands if name in (each.alias, f"{each.kind}:{each.name}"))
         return self.commands.get(name) or next(aliased, None)
 
     def readable_places(self) -> list[Path]:
         """Where the user's skills really are, for the model to read."""
-        users = (source for source in self._sources if not source.project)
-        places = {
-            os.path.realpath(each) for source in users if os.path.isdir(each := source.folder / "skills")
-        }
+        folders = (source.folder / "skills" for source in self._sources if not source.project)
+        places = {os.path.realpath(folder) for folder in folders if os.path.isdir(folder)}
         for skill in self.skills.values():
             if not skill.source.project and skill.file != skill.real_file:
                 places |= {os.path.realpath(os.path.dirname(skill.location)), skill.real_file}

@@ -207,9 +207,8 @@ class ProviderSettings(SettingsTable, frozen=True):
             raise ValueError(f"{KEY_IN_SETTINGS}: store it, or use key_env instead of api_key")
         if self.key_env is not None and not _is_variable_name(self.key_env):
             raise ValueError("key_env takes the name of an environment variable, not a key")
-        if (id := self.oauth_client_id) is not None and (
-            looks_like_key(id) or not re.fullmatch(r"[\w.-]+", id)
-        ):
+        client_id = self.oauth_client_id
+        if client_id is not None and (looks_like_key(client_id) or not re.fullmatch(r"[\w.-]+", client_id)):
             raise ValueError("oauth_client_id takes the public id of an OAuth app, not a token or a secret")
         for name, value in self.headers.items():
             check_header(name, value)

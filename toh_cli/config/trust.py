@@ -209,9 +209,8 @@ def _models_in(folder: Path) -> dict[Path, tuple[str, str]]:
     found = {}
     for path in sorted(folder.glob("*.md")):
         front = re.match(r"(?ms)\A\s*---[ \t]*\n(.*?)^---[ \t]*$", _text_of(path))
-        fields = dict(
-            re.findall(r"""(?m)^(name|model):[ \t]*["']?(.*?)["']?[ \t]*$""", front[1] if front else "")
-        )
+        block = front[1] if front else ""
+        fields = dict(re.findall(r"""(?m)^(name|model):[ \t]*["']?(.*?)["']?[ \t]*$""", block))
         if fields.get("model", "") not in ("", "inherit"):
             found[path] = ("-".join((fields.get("name") or path.stem).split()), fields["model"])
     return found
@@ -256,9 +255,8 @@ class Program(Struct, frozen=True):
         for script in self.scripts() if self.origin != "own" else ():
             with suppress(OSError):
                 real = real_path(script)
-                content = (
-                    _file_digest(real, stamp_of(real.stat())) if is_within(real, self._top) else str(real)
-                )
+                is_inside = is_within(real, self._top)
+                content = _file_digest(real, stamp_of(real.stat())) if is_inside else str(real)
                 yield TrustItem(script, content, (f"run as a script of {self.owner}",), "script")
         for tool, file in self._build_files() if self.origin == "user" else ():
             ask = f"let {tool}, for {self.owner} of your own, run this project's code, also after it changes"
@@ -349,9 +347,8 @@ def _words(command: str) -> list[tuple[_Role, str]]:
     """The words that say what the command runs, and the folders that it changes to."""
     command = re.sub(r"(?m)^\s*#.*", "", command)
     command = re.sub(_REPOSITORY, _REPOSITORY_MARK, re.sub(_PROJECT_FOLDER, _FOLDER_MARK, command))
-    lexer = shlex.shlex(
-        re.sub(r"\$HOME\b|\$\{HOME\}", "~", command), posix=True, punctuation_chars=";|&()`\n"
-    )
+    with_tilde = re.sub(r"\$HOME\b|\$\{HOME\}", "~", command)
+    lexer = shlex.shlex(with_tilde, posix=True, punctuation_chars=";|&()`\n")
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
     found, previous, wants_script = list[tuple[_Role, str]](), "", True
     with suppress(ValueError):  # A quote that is not closed.

@@ -25,9 +25,8 @@ class TemporaryImages:
     """For a conversation that is not stored: its images go to a folder that `close` deletes."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder or Path(
-            os.environ.get("TMPDIR") or "/tmp", f"toh-images-{os.urandom(12).hex()}"
-        )
+        parent = os.environ.get("TMPDIR") or "/tmp"
+        self._folder = folder or Path(parent, f"toh-images-{os.urandom(12).hex()}")
 
     def use(self) -> None:
         """Use the folder in the running task or thread, and in any that it starts."""

@@ -71,9 +71,8 @@ _transforms = SharedWork[ImageVersion]()
 
 async def request_version(image: Image, budget: ImageBudget) -> ImageVersion:
     """Raises `ImageLost` when the version has to come from a stored image that is gone."""
-    variant = hashlib.sha256(
-        msgspec.json.encode((_TRANSFORM_VERSION, image.id, budget, _QUALITIES))
-    ).hexdigest()
+    recipe = msgspec.json.encode((_TRANSFORM_VERSION, image.id, budget, _QUALITIES))
+    variant = hashlib.sha256(recipe).hexdigest()
     size = fit_area(fit_side((image.width, image.height), budget.side), budget.pixels)
     fits = size == (image.width, image.height) and image.size <= budget.bytes
     if fits and (budget.webp or image.media_type != "image/webp"):
@@ -97,10 +96,8 @@ def has_alpha(version: ImageVersion) -> bool:
 def _cached(image: Image, variant: str) -> ImageVersion | None:
     for path in derived_folder(image.id).glob("*.*"):
         if path.name.startswith(variant) and (match := re.fullmatch(_CACHED_NAME, path.name)):
-            size = int(match["width"]), int(match["height"])
-            version = ImageVersion(
-                variant, image.id, f"image/{match['format']}", size, int(match["bytes"]), path
-            )
+            size, media_type = (int(match["width"]), int(match["height"])), f"image/{match['format']}"
+            version = ImageVersion(variant, image.id, media_type, size, int(match["bytes"]), path)
             if _is_whole(version):
                 return version
     return None
