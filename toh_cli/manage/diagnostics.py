@@ -76,7 +76,7 @@ class Diagnosis(Struct):
 
 
 async def diagnose(client: HttpClient, root: Path) -> Diagnosis:
-    """Its only requests refresh a sign-in that is due, and ask for the balance where a vendor reports one."""
+    """The only requests made are to refresh a sign-in that is due, and to ask for an account's balance."""
     diagnosis, settings, providers = Diagnosis(), Settings(), []
     diagnosis.note("toh", f"{__version__}, on Python {platform.python_version()} and {platform.platform()}")
     with diagnosis.checking("settings"):
@@ -91,7 +91,7 @@ async def diagnose(client: HttpClient, root: Path) -> Diagnosis:
         choice = choose_model(settings, None, None)
         default = choice.provider
         diagnosis.note("model", choice.notice or f"{choice.provider}/{choice.model}")
-    for reference in filter(None, settings.fallback_models):  # Or a mistake would first show in an outage.
+    for reference in filter(None, settings.fallback_models):  # Else a mistake first shows in an outage.
         with diagnosis.checking("fallback", fatal=False):
             await request_headers(client, resolve_route(settings, *split_model(reference)))
             diagnosis.note("fallback", reference)
@@ -116,18 +116,17 @@ async def _take_inventory(root: Path, settings: Settings, redactor: Redactor) ->
     """Unlike an agent, this also searches the subfolders for instructions."""
     is_private = Permissions(root, "ask", (), redactor, read_deny_rules=partial(deny_rules, root)).is_private
     instructions = Instructions(root, settings.other_agents, is_private)
-    names, below = list[str](), []
+    names, nested_skills = list[str](), []
     with suppress(ToolError):
         names = await list_files(root) if paths.repository_root(root) else []
     for name in names:
         if name.endswith(FILE_NAMES) or ".claude/rules/" in name:
             instructions.along(root / name)
         elif settings.other_agents and (skill := re.fullmatch(_NESTED_SKILL, name)):
-            below.append(
-                Item("skill", skill[2], root / name, "skipped", f"start toh in {skill[1]} to use it")
-            )
+            reason = f"start toh in {skill[1]} to use it"
+            nested_skills.append(Item("skill", skill[2], root / name, "skipped", reason))
     resources = Resources(root, settings.other_agents, is_private)
-    return [*instructions.items(), *resource_items(resources), *below, *settings_items(root)]
+    return [*instructions.items(), *resource_items(resources), *nested_skills, *settings_items(root)]
 
 
 def _credential_of(provider: Provider) -> str:
@@ -171,7 +170,7 @@ async def _check_machine(diagnosis: Diagnosis, root: Path) -> None:
 
 
 async def _check_balance(diagnosis: Diagnosis, client: HttpClient, provider: Provider) -> None:
-    """Raises for a refused key or an empty account. An unanswered question is only a warning."""
+    """Raises for a refused key or an empty account. Any other failure is only a warning."""
     answer, why = None, "The answer was not a balance."
     try:
         route = route_of(provider, "")

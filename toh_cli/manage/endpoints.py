@@ -66,12 +66,12 @@ class LocalEndpoint(Struct, frozen=True):
 
     @property
     def fields(self) -> Json:
-        """Its provider settings."""
+        """The keys of a `[providers.NAME]` table for this server."""
         return {"vendor": self.vendor, "base_url": self.base_url, "auth": "none"}
 
 
 def base_of(url: str, owner: str) -> tuple[str, WireApi | None]:
-    """The base of a URL as typed, and the wire API that a pasted endpoint's path gives away."""
+    """The base of a URL as typed, and the wire API if the URL ends in the path of an API's endpoint."""
     address, mark, query = checked_url(url, owner).partition("?")
     for path, api in _PASTED_PATHS.items():
         if address.endswith(path) and not address.endswith(f"/{path}"):
@@ -93,7 +93,7 @@ async def served_models(
 
 
 async def _bedrock_models(client: HttpClient, route: Route) -> list[DiscoveredModel]:
-    """The models that answer on demand, and the inference profiles through which newer ones do."""
+    """The models that can be called on demand, and the inference profiles that newer models need."""
     base = route.base_url
     if base.endswith(".amazonaws.com"):
         base = base.replace("//bedrock-runtime.", "//bedrock.")
@@ -147,7 +147,7 @@ async def tiny_reply(
     thinking = clamp_thinking("off", route.model.thinking_levels)
     thinks = route.model.reasoning and thinking != "off"
     limit = _TINY_REPLY_TOKENS_WITH_THINKING if thinks else _TINY_REPLY_TOKENS
-    if tools:  # A model that nothing describes can still think before it calls.
+    if tools:  # A model that is not known to think may still do so before a call.
         limit = min(_TINY_REPLY_TOKENS_WITH_THINKING, route.model.context_window // 4)
         limit = min(limit, route.model.max_output_tokens or limit)
     messages = [UserMessage((Text(prompt),))]
@@ -253,7 +253,7 @@ class _SmokeTest:
         await request_headers(self.client, route)
 
     async def list_models(self) -> None:
-        """Many endpoints have no list, and some keys may not read it, so the reply has the last word."""
+        """Many endpoints have no list, and some keys may not read it, so only the reply step can fail."""
         self._begin("models")
         try:
             reports = await served_models(self.client, self.provider)
@@ -291,7 +291,7 @@ class _SmokeTest:
         self._end("ok", f"called {one_line(reply.calls[0].name, 50)}")
 
     def fail(self, error: TohError) -> None:
-        """Blame the step that the error is about, which can be earlier than the one that met it."""
+        """Fail the step that the error is about, which can be earlier than the step that raised it."""
         if error.reason == "NO_MODEL" and self._list_error and not lacks_model_list(self._list_error):
             error = self._list_error
         if error.status:
@@ -307,7 +307,7 @@ class _SmokeTest:
         self._pass("endpoint", self.provider.base_url)
 
     def _pass(self, name: StepName, detail: str) -> None:
-        """For a step that a later one has proved."""
+        """Pass an earlier step, which a later one has shown to work."""
         self.steps[name].status, self.steps[name].detail = "ok", detail
 
     def _begin(self, name: StepName) -> None:

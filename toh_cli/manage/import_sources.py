@@ -1,4 +1,4 @@
-"""The providers in other programs' files. A command in those is never run, and a sign-in is never read."""
+"""Finds providers in other programs' files. It never runs a command from them, nor imports a sign-in."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from toh_cli.providers.models_dev import WIRE_OF_PACKAGE
 from toh_cli.providers.route import KEY_HEADERS
 
 _MAX_FILE_BYTES = 16 * 1024 * 1024
+# Text that stands where a key should be, such as "changeme", "sk-xxx" or "<your key>", or nothing at all.
 _PLACEHOLDER = (
     r"(?i)|(change|replace)[-_ ]?me|placeholder|todo|redacted|api[-_ ]?key|.*[-_ ]here|.*\*{3}.*"
     r"|(?-i:\$[A-Z_]+|[A-Z_]+_API_KEY)"
@@ -47,12 +48,12 @@ class FoundProvider(Struct, frozen=True):
 class _Table(Struct, frozen=True):
     """Part of a program's settings. A field can be missing, but one of the wrong type is an error.
 
-    To pass over a malformed URL would send its key to the vendor's own host.
+    Ignoring a malformed URL would send its key to the vendor's default host.
     """
 
     data: Json
     source: str
-    place: str = ""  # The keys that lead to it, each with a dot.
+    place: str = ""  # The path of keys to this table, ending in a dot, for errors.
 
     @classmethod
     def parse(cls, data: bytes | str | None, source: str, *, toml: bool = False) -> _Table:
@@ -66,7 +67,7 @@ class _Table(Struct, frozen=True):
             raise _unreadable(self.source, f"{self.place}{key}: {error}") from error
 
     def text(self, *keys: str) -> str:
-        """The first that is given. Most of these programs have renamed a field at some time."""
+        """The value of the first key that is set. Most of these programs have renamed some fields."""
         return next(filter(None, (self.get(key, str) for key in keys)), "")
 
     def count(self, key: str) -> int:
@@ -82,7 +83,7 @@ class _Table(Struct, frozen=True):
         return _Table(data, self.source, f"{self.place}{'/'.join(given)}.")
 
     def texts(self, *keys: str) -> dict[str, str]:
-        """Such as headers and variables, which can be written as numbers."""
+        """A table of strings, such as headers or variables. Numbers are converted."""
         table = self.table(*keys)
         return {
             name: str(value) if isinstance(value, int | float) else table.text(name)
@@ -145,7 +146,7 @@ class ImportScan:
         return None
 
     def keys_among(self, credentials: dict[str, _Table], program: str) -> dict[str, str]:
-        """By provider, from the credentials that OpenCode or Pi has saved."""
+        """The API keys, by provider, among the credentials that OpenCode or Pi has saved."""
         keys = {}
         for id, entry in credentials.items():
             if entry.text("type") in ("", "api", "key", "api_key"):
@@ -163,7 +164,7 @@ class ImportScan:
         return _Table.parse(contents(path) if path.exists() else b"", str(path), toml=path.suffix == ".toml")
 
     def read_records(self, path: Path, table: str) -> list[Json]:
-        """The records of a table in an SQLite file, if there are both."""
+        """The rows of a table in an SQLite file. Empty if the file or the table is missing."""
         self.searched.append(path)
         if not path.exists():
             return []
@@ -265,7 +266,7 @@ def _find_codex(scan: ImportScan) -> None:
     relays = [id for id, provider in providers.items() if provider.get("requires_openai_auth", bool)]
     for id in providers:
         _add_codex(scan, id, config, id, key if id in relays else "")
-    # With a relay selected that takes this key, the key is the relay's and must not go to OpenAI.
+    # If the selected provider is a relay that takes this key, the key must not go to OpenAI.
     if key and "openai" not in providers and selected not in relays:
         _add_codex(scan, "openai", config, "openai", key)
     if model := config.text("model"):
@@ -322,7 +323,7 @@ def _find_opencode(scan: ImportScan) -> None:
 
 def _add_opencode(scan: ImportScan, name: str, provider: _Table, saved_key: str | None = None) -> None:
     options = provider.table("options", "settings")
-    url = options.text("baseURL") or provider.text("api")  # toh's cannot refer to a variable.
+    url = options.text("baseURL") or provider.text("api")  # toh's URLs cannot refer to a variable.
     url = re.sub(_OPENCODE_VARIABLE, lambda match: os.environ.get(match[1], match[0]), url)
     api = WIRE_OF_PACKAGE.get(provider.text("package", "npm").removeprefix("aisdk:")) if url else None
     headers = {}
@@ -375,7 +376,7 @@ _PI_WIRES: dict[str, WireApi] = {
     "anthropic-messages": "anthropic_messages",
     "google-generative-ai": "google_generative_ai",
 }
-# Its built-in providers whose names mean something else, or nothing, in the catalog.
+# Pi's built-in providers whose names mean something else, or nothing, in the catalog.
 _PI_VENDORS = {"zai": "zai-coding-plan", "zai-coding-cn": "zhipuai-coding-plan"}
 
 
@@ -422,7 +423,7 @@ def _add_pi(scan: ImportScan, name: str, provider: _Table, saved_key: str = "") 
 
 
 def _pi_model(model: _Table, format: str) -> Json:
-    # The map takes a level away with null, and adds the two highest by naming them.
+    # Pi's map removes a level with null. The two highest levels exist only if the map names them.
     mapped = {level: level for level in THINKING_LEVELS[:-2]} | model.table("thinkingLevelMap").data
     levels = [level for level in THINKING_LEVELS if mapped.get(level) is not None]
     return _given(
@@ -455,11 +456,11 @@ def _cc_switch_profiles(scan: ImportScan, home: Path) -> list[tuple[str, str, by
             (str(each.get("app_type")), str(each.get("name") or each.get("id")), each.get("settings_config"))
             for each in records
         ]
-    config = scan.read(home / "config.json")  # From before it had a database.
+    config = scan.read(home / "config.json")  # Older versions have no database.
     return [
         (app, profile.text("name") or id, msgspec.json.encode(profile.data.get("settingsConfig", {})))
         for app, section in config.data.items()
-        if isinstance(section, dict)  # There is also a version.
+        if isinstance(section, dict)  # Skips the file's version number.
         for id, profile in config.table(app).table("providers").tables().items()
     ]
 

@@ -38,7 +38,7 @@ from toh_cli.providers.auth import (
 from toh_cli.providers.catalog import current_catalog
 from toh_cli.providers.model_registry import default_model_of
 from toh_cli.providers.presets import VENDOR_ALIASES, preset_for
-from toh_cli.providers.provider import Provider, find_provider, origin_of, same_endpoint
+from toh_cli.providers.provider import Provider, canonical_url, find_provider, origin_of
 
 _EXPORT_VERSION = 1
 
@@ -107,10 +107,10 @@ async def apply_import(plan: ImportPlan, keys: Mapping[str, Secret] | None = Non
 async def _adopt_default(plan: ImportPlan) -> list[Note]:
     provider_id, model = plan.default_model or ("", "")
     if plan.is_export:
-        with suppress(TohError):  # It has none, or one of a provider that is unknown here.
+        with suppress(TohError):  # The export has no default, or its provider is unknown here.
             return await adopt_default(find_provider(load_settings(), provider_id), model)
         return []
-    # A provider without a key must not take the place of a provider that a variable has chosen so far.
+    # A provider without a key must not displace one that a key's variable has selected until now.
     providers = [each.draft.provider for each in plan.providers if not needs_key(each.draft.provider)]
     for provider in sorted(providers, key=lambda provider: provider.id != provider_id):
         if chosen := (model if provider.id == provider_id else None) or default_model_of(provider):
@@ -145,14 +145,14 @@ class _Planner:
         if wanted != found.name:
             fields.setdefault("name", found.name)
         id = next(id for id in numbered_ids(wanted) if self._is_free(id, found))
-        # If its name implied a URL or a wire API, it still needs that vendor under another name.
+        # If the name implied a URL or a wire API, a renamed provider needs that vendor stated.
         vendor = wanted if "base_url" in fields else VENDOR_ALIASES.get(wanted, wanted)
         stands_alone = {"base_url", "api"} <= fields.keys()
         if id != vendor and not stands_alone and preset_for(vendor, current_catalog()):
             fields.setdefault("vendor", vendor)
         if str(fields.get("name")).casefold() in self._names():
             del fields["name"]
-        if self._is_export:  # It comes back as it was, even where its URL lacks a variable in this shell.
+        if self._is_export:  # An export is restored as it was, even if its URL needs an unset variable.
             draft = ProviderDraft(provider_with(self._settings, id, fields), fields)
             if draft.provider.table.base_url:
                 draft.provider.check_base_url()
@@ -164,7 +164,7 @@ class _Planner:
         return {(table.name or id).casefold() for id, table in self._settings.providers.items()}
 
     def _is_free(self, id: str, found: FoundProvider) -> bool:
-        """A preset keeps a stored key. While a variable gives it one, it keeps its host and that variable."""
+        """An import may not replace a preset's stored key, nor move a key from a variable to another host."""
         if is_taken(self._settings, id) or any(each.draft.provider.id == id for each in self.providers):
             return False
         if id not in self._settings.providers and id.casefold() in self._names():
@@ -180,15 +180,15 @@ class _Planner:
         return same_host and found.fields.get("key_env") in (None, *provider.key.variables)
 
     async def _duplicate_of(self, found: FoundProvider, new: Provider) -> str | None:
-        """The provider with the same endpoint, wire API and key; without a key, the same name."""
-        # A preset that only this shell's variables set up is no reason to drop a provider of another name.
+        """The id of a provider with the same endpoint, wire API and key or, lacking a key, the same name."""
+        # A preset that only this shell's variables set up is temporary, so it counts only by the same name.
         wanted = _id_for(found.name)
         lasting = {*self._settings.providers, *stored_keys(), wanted}
         known = [(each.draft.provider, each.key) for each in self.providers]
         known += [(provider, None) for provider in self._existing if provider.id in lasting]
-        endpoint = same_endpoint(new.unchecked_url)
+        endpoint = canonical_url(new.unchecked_url)
         for provider, key in known:
-            if same_endpoint(provider.unchecked_url) != endpoint or provider.wire != new.wire:
+            if canonical_url(provider.unchecked_url) != endpoint or provider.wire != new.wire:
                 continue
             if found.key:
                 same = found.key in ([key] if key else await _keys_of(provider))
@@ -226,12 +226,8 @@ class _Export(Struct, kw_only=True):
 
 
 def export_providers(settings: Settings) -> str:
-    stored = stored_keys()
-    providers = [
-        provider
-        for provider in configured_providers(settings)
-        if provider.id in settings.providers or provider.id in stored
-    ]
+    saved = {*settings.providers, *stored_keys()}
+    providers = [provider for provider in configured_providers(settings) if provider.id in saved]
     tables = {provider.id: msgspec.to_builtins(provider.table) for provider in providers}
     data = msgspec.json.encode(_Export(version=_EXPORT_VERSION, model=settings.model, providers=tables))
     # A key could have been typed into a name.

@@ -22,7 +22,7 @@ from toh_cli.manage.models import Note, adopt_default
 from toh_cli.manage.providers import check_takes_key, override_notes, remove_credential, save_key
 from toh_cli.net.client import HttpClient
 from toh_cli.providers import accounts
-from toh_cli.providers.auth import add_known_keys, set_variable
+from toh_cli.providers.auth import add_known_keys, variable_in_use
 from toh_cli.providers.model_registry import forget_discovered_models
 from toh_cli.providers.oauth import Show
 from toh_cli.providers.provider import Provider, find_provider
@@ -62,8 +62,8 @@ async def log_out(client: HttpClient, settings: Settings, provider: str) -> list
         if provider not in stored:  # A key can outlive a table that was deleted by hand.
             raise
     else:
-        names, variable = sorted({source.stored_as, provider}), set_variable(source)
-    if provider == "openai" and provider not in stored:  # `login openai --account` signs that provider in.
+        names, variable = sorted({source.stored_as, provider}), variable_in_use(source)
+    if provider == "openai" and provider not in stored:  # `login openai --account` signs in chatgpt.
         names = ["chatgpt"]
     notes: list[Note] = []
     for name in filter(stored.__contains__, names):
@@ -103,7 +103,7 @@ def _browser_commands() -> list[str]:
 
 
 def sign_in_title(provider: Provider) -> str | None:
-    """What a button should read. None where there is no sign-in."""
+    """The label of the provider's sign-in button. None if it has no sign-in."""
     return _TITLES.get("chatgpt" if _signs_in_as_chatgpt(provider) else provider.preset.sign_in or "")
 
 
@@ -156,7 +156,7 @@ async def sign_in(client: HttpClient, provider: Provider, show: Show) -> list[No
     notes: list[Note] = [f"{provider.id} is signed in as {label}.", f"Its credential is stored {where}."]
     notes += override_notes(provider)
     if provider.auth == "oauth":
-        notes += await _learn_models(client, provider)
+        notes += await _cache_models(client, provider)
     return notes + await adopt_default(provider)
 
 
@@ -166,15 +166,15 @@ def _signs_in_as_chatgpt(provider: Provider) -> bool:
 
 
 def _save_table(provider: Provider) -> None:
-    """Copilot's preset takes a key until its table says otherwise."""
+    """Copilot's preset expects a key, so a sign-in has to be recorded in the settings."""
     if provider.preset.sign_in == "copilot":
         fields = {"auth": "oauth", "oauth_client_id": provider.table.oauth_client_id}
         with editing_settings() as document:
             merge(document, {"providers": {provider.id: fields}})
 
 
-async def _learn_models(client: HttpClient, provider: Provider) -> list[Note]:
-    forget_discovered_models(provider.id)  # They may be another account's.
+async def _cache_models(client: HttpClient, provider: Provider) -> list[Note]:
+    forget_discovered_models(provider.id)  # The cached list may be another account's.
     try:
         await remember_models(provider, await served_models(client, provider))
     except TohError as error:

@@ -88,7 +88,7 @@ def list_servers(root: Path) -> tuple[list[ServerInfo], list[Notice]]:
 
 
 async def check_servers(root: Path, listed: list[ServerInfo]) -> list[ServerInfo]:
-    """Connect to each that is in force, and fill in its status."""
+    """Connect to each server that is in force, and fill in its status."""
     settings, _ = settings_for(root)
     servers = McpServers(root, add_known_keys(Redactor(), settings))
     try:
@@ -101,7 +101,7 @@ async def check_servers(root: Path, listed: list[ServerInfo]) -> list[ServerInfo
 
 
 async def log_in(root: Path, name: str, scopes: list[str], show: Callable[[AuthPrompt, bool], None]) -> str:
-    """`show` is given the link, and whether a browser has it. Returns what the user should be told."""
+    """`show` gets the link, and whether a browser was opened on it. Returns what to tell the user."""
     from toh_cli.tools.mcp import sign_in
 
     settings, _ = settings_for(root)

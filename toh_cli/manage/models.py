@@ -38,7 +38,7 @@ class ProviderInfo(Struct, frozen=True, kw_only=True):
     enabled: bool
     has_secret: bool
     has_oauth: bool  # The secret is a sign-in's grant, not a key.
-    account: str | None  # Whose it is, if it came from a sign-in.
+    account: str | None  # The account's name, if the secret came from a sign-in.
     key_source: str | None  # "$VARIABLE", "keyring" or "file"
     key_variables: tuple[str, ...]
     needs_key: bool  # It cannot work until it gets one.
@@ -48,10 +48,8 @@ class ProviderInfo(Struct, frozen=True, kw_only=True):
 
 
 def list_providers(settings: Settings, *, every_preset: bool = False) -> list[ProviderInfo]:
-    return [
-        _info(settings, provider)
-        for provider in (all_providers(settings) if every_preset else configured_providers(settings))
-    ]
+    providers = all_providers(settings) if every_preset else configured_providers(settings)
+    return [_info(settings, provider) for provider in providers]
 
 
 def describe_provider(settings: Settings, id: str) -> ProviderInfo:
@@ -130,7 +128,7 @@ def list_models(
 
 
 def _one_of_each_account(providers: list[Provider], default: str) -> list[Provider]:
-    """Where two presets serve the same models with the same key: the default's, else the main one."""
+    """Of presets that share an account, keep the default model's, else the main one."""
     preferred = sorted(providers, key=lambda each: (each.id == default, not each.preset.same_account_as))
     kept = {each.key.stored_as: each for each in preferred}
     return [each for each in providers if kept[each.key.stored_as] is each or each.table.models]
@@ -180,7 +178,7 @@ def set_model_override(reference: str, fields: Json, *, reset: bool = False) -> 
     with editing_settings() as document:
         provider = find_provider(load_settings(), provider_id)
         published = published_model(provider, id)
-        # Agreeing with the catalog is stored as following it, so that its corrections still apply.
+        # A value that agrees with the catalog is not stored, so that later corrections still apply.
         agreed = [key for key in ("images", "documents") if fields.get(key) == getattr(published, key)]
         if fields.get("thinking_levels") == list(published.thinking_levels):
             agreed.append("thinking_levels")

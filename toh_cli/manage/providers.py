@@ -32,18 +32,24 @@ from toh_cli.manage.endpoints import (
 from toh_cli.manage.models import Note, adopt_default, login_hint
 from toh_cli.net.client import HttpClient
 from toh_cli.providers.accounts import revoke_credential
-from toh_cli.providers.auth import add_known_keys, configured_providers, key_source, needs_key, set_variable
+from toh_cli.providers.auth import (
+    add_known_keys,
+    configured_providers,
+    key_source,
+    needs_key,
+    variable_in_use,
+)
 from toh_cli.providers.catalog import current_catalog
 from toh_cli.providers.model_registry import DiscoveredModel, forget_discovered_models
 from toh_cli.providers.presets import VENDOR_ALIASES, all_presets
 from toh_cli.providers.provider import (
     CUSTOM,
     Provider,
+    canonical_url,
     closest,
     find_provider,
     make_provider,
     origin_of,
-    same_endpoint,
 )
 
 _ID_PATTERN = r"\w[\w.-]{0,63}"
@@ -57,16 +63,14 @@ class ProviderDraft(Struct, frozen=True):
     fields: Json
 
     def with_fields(self, **fields: object) -> ProviderDraft:
-        provider = make_provider(
-            self.provider.id, changed_table(self.provider.table, fields), self.provider.catalog
-        )
+        table = changed_table(self.provider.table, fields)
+        provider = make_provider(self.provider.id, table, self.provider.catalog)
         return ProviderDraft(provider, self.fields | fields)
 
     def taking_key(self) -> ProviderDraft:
         """Giving a key to a vendor that usually has none, such as Ollama, implies a way to send it."""
-        return (
-            self if self.provider.takes_key or self.provider.table.auth else self.with_fields(auth="bearer")
-        )
+        has_auth = self.provider.takes_key or self.provider.table.auth
+        return self if has_auth else self.with_fields(auth="bearer")
 
     @property
     def lacks_key(self) -> bool:
@@ -83,7 +87,7 @@ def draft_provider(id: str, fields: Json) -> ProviderDraft:
     if provider.is_preset and stored and stored.origin != origin_of(provider.base_url):
         hint = suggest(f"Choose another name, with --vendor {id}; or first run {{}}.", f"toh logout {id}")
         raise TohError("USAGE", f"There is already a provider {id}, with a key for {stored.origin}.", hint)
-    elsewhere = same_endpoint(provider.base_url) != same_endpoint(provider.preset.base_url)
+    elsewhere = canonical_url(provider.base_url) != canonical_url(provider.preset.base_url)
     if provider.preset.routes and provider.table.base_url and elsewhere and not provider.table.api:
         # A relay of the vendor need not have all of its endpoints.
         return draft.with_fields(api=provider.wire)
@@ -150,8 +154,8 @@ async def save_key(provider: Provider, key: Secret) -> list[Note]:
 
 
 def override_notes(provider: Provider) -> list[Note]:
-    """For after a credential is stored, since a variable outranks it."""
-    variable = set_variable(provider.key)
+    """A note if a variable is set, since it takes precedence over the credential that was just stored."""
+    variable = variable_in_use(provider.key)
     return [f"{variable} is set, and is used instead until you unset it."] if variable else []
 
 
@@ -236,7 +240,7 @@ def _remove_settings(id: str) -> bool:
 
 
 def suggested_name(fields: Json) -> str:
-    """A free name for a new provider: its vendor's, or the telling part of its host's."""
+    """A free name for a new provider: its vendor's, or the main label of its host name."""
     host = origin_of(fields.get("base_url", "")).partition("://")[2]
     labels = re.findall(r"\b[a-z][a-z0-9-]+", host)
     wanted = fields.get("vendor", CUSTOM)
@@ -303,7 +307,7 @@ def provider_with(settings: Settings, id: str, fields: Json) -> Provider:
 
 
 def checked_draft(settings: Settings, id: str, fields: Json) -> ProviderDraft:
-    """With the URL and the vendor as toh spells them. Raises for a provider that could not work."""
+    """A draft with the URL and the vendor normalised. Raises for a provider that could not work."""
     fields, table = dict(fields), provider_with(settings, id, fields).table
     if fields.get("vendor"):
         fields["vendor"] = resolve_vendor(fields["vendor"])
@@ -335,7 +339,7 @@ def checked_draft(settings: Settings, id: str, fields: Json) -> ProviderDraft:
 
 
 def _check_headers(redactor: Redactor, fields: Json) -> None:
-    """The settings refuse only what has the shape of a key, and a key can have any shape."""
+    """Refuse a header that holds a known key. The settings catch only values that are shaped like one."""
     for name, value in (fields.get("headers") or {}).items():
         if value and redactor.holds_key(value):
             hint = "Put it in a variable, and write ${VARIABLE} in the header."
@@ -343,7 +347,7 @@ def _check_headers(redactor: Redactor, fields: Json) -> None:
 
 
 def resolve_vendor(vendor: str) -> str:
-    """Also one whose URL the catalog lacks: a provider that gives the URL still gets its models' facts."""
+    """Also accepts a vendor with no URL in the catalog, whose model data is of use all the same."""
     key, catalog = VENDOR_ALIASES.get(vendor.lower(), vendor.lower()), current_catalog()
     if key in (CUSTOM, "openai-compatible"):
         return CUSTOM

@@ -57,13 +57,13 @@ async def refresh_catalog(
 ) -> ModelChanges:
     """`progress` is told the bytes received so far.
 
-    Vendors that `source` leaves out stay as they are, and so do all but `only` where that is given.
+    Vendors missing from `source` stay as they are. With `only`, so do all vendors but that one.
     """
     fresh = await fetch_catalog(client, source, progress)
     if only is not None:
         if only not in fresh.vendors:
             raise TohError("CATALOG_REFRESH_FAILED", f"{source} has no provider {only}.")
-        fresh.vendors, fresh.date = {only: fresh.vendors[only]}, ""  # The rest stays as old as it was.
+        fresh.vendors, fresh.date = {only: fresh.vendors[only]}, ""  # The catalog keeps its old date.
     return await asyncio.to_thread(_save_catalog, fresh)
 
 
@@ -95,9 +95,7 @@ async def fetch_catalog(client: HttpClient, source: str, progress: Progress | No
     """From a URL, which gets no credential, or from a file, which can be gzipped."""
     is_url = source.lower().startswith(("http://", "https://"))
     try:
-        data = (
-            await _download(client, source, progress) if is_url else _read(Path(os.path.expanduser(source)))
-        )
+        data = await _download(client, source, progress) if is_url else _read(source)
         if data.startswith(_GZIP_MARK):
             data = gzip.GzipFile(fileobj=BytesIO(data)).read(_MAX_CATALOG_BYTES + 1)
         if len(data) > _MAX_CATALOG_BYTES:
@@ -134,8 +132,8 @@ async def _download(client: HttpClient, url: str, progress: Progress | None) -> 
     return bytes(body)
 
 
-def _read(path: Path) -> bytes:
-    with path.open("rb") as file:
+def _read(path: str) -> bytes:
+    with Path(os.path.expanduser(path)).open("rb") as file:
         return file.read(_MAX_CATALOG_BYTES + 1)
 
 

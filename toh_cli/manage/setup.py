@@ -71,7 +71,7 @@ class Prompter(Protocol):
     async def wait_for_sign_in(
         self, provider: Provider, prompt: AuthPrompt, opened: bool, task: asyncio.Future[Any]
     ) -> None:
-        """Show the link until `task` is done or the user cancels. `opened` says that a browser has it."""
+        """Show the link until `task` ends or the user cancels. `opened` says if a browser has opened it."""
 
     def notify(self, headline: Note, *notes: Note) -> None: ...
 
@@ -95,7 +95,8 @@ async def connect(prompter: Prompter, id: str) -> str | None:
         return None
     if action == "add":
         return await name_and_add(prompter, {"vendor": info.vendor})
-    if ready := await authenticate(prompter, id) if action == "replace" else id:
+    ready = await authenticate(prompter, id) if action == "replace" else id
+    if ready:
         await asyncio.to_thread(set_enabled, ready, True)
     return ready
 
@@ -175,7 +176,7 @@ async def add(prompter: Prompter, draft: ProviderDraft, key: Secret | None = Non
 
 
 async def authenticate(prompter: Prompter, id: str) -> str | None:
-    """By key or by sign-in. A sign-in can be for another provider: openai's is for chatgpt."""
+    """Connect by key or by sign-in. The id returned can differ: signing in to openai sets up chatgpt."""
     provider = find_provider(prompter.settings, id)
     by_account: bool | None = provider.auth == "oauth"
     if not by_account and (title := login.sign_in_title(provider)):

@@ -55,7 +55,7 @@ _NOT_ON_THE_PLAN = Hint(
     "Signing in again will not help.", "Use an API key, with {}.", login_command("openai")
 )
 
-# ChatGPT's codes, after their common prefix. Their status already decides whether they are retried.
+# ChatGPT's error codes, without their common prefix. The HTTP status decides whether they are retried.
 _PLAN_HINTS: dict[str, Hint | str] = {
     "usage_limit_exceeded": "The plan's limit is reached: see https://chatgpt.com/settings/usage.",
     "workplace_individual_usage_limit_exceeded": "An admin of your workspace sets this limit.",
@@ -107,7 +107,7 @@ async def access_token(client: HttpClient, route: Route) -> Secret:
 
 
 async def replace_rejected_token(client: HttpClient, route: Route, authorization: str) -> bool:
-    """After a 401 for that header: whether there is now another token to try."""
+    """After a 401 for that `authorization` header, whether there is now another token to try."""
     entry, credential = _signed_in(route)
     token = await secret_of(entry)
     if token and not authorization.endswith(token.reveal()):
@@ -148,9 +148,7 @@ async def _refreshed_token(client: HttpClient, route: Route, stale: StoredKey) -
         entry, credential = _signed_in(route)
         if entry != stale and (token := await secret_of(entry)):
             return token
-        if (
-            read_small_text(failures) != earlier_failure
-        ):  # To try now would replay the request that just failed.
+        if read_small_text(failures) != earlier_failure:  # Trying now would repeat the failed request.
             raise _refresh_error(route, OAuthError("Another request has just tried, and failed."))
         refresh_token = credential.refresh and await credentials.read_secret(credential.refresh)
         if not refresh_token:
@@ -237,7 +235,7 @@ async def credential_lock(name: str) -> AsyncIterator[None]:
 
 # ChatGPT. The first sign-in registers toh, as itself, for that user and workspace.
 
-_REGISTRATION_ENTRY = "dynamic_agent_client"  # Public, and no product's own.
+_REGISTRATION_ENTRY = "dynamic_agent_client"  # A public id for registering, which belongs to no product.
 _RESOURCE = "https://api.openai.com/v1"
 _PLAN_SCOPE = "chatgpt.tokens.use.direct"
 _CALLBACK_PATH = "/auth/callback"  # OpenAI lets only the port vary.
@@ -269,7 +267,7 @@ async def _sign_in_to_chatgpt(client: HttpClient, provider: Provider, show: Show
 
 
 async def _ask_for_consent(provider: Provider, nonce: str, show: Show) -> tuple[Consent, str]:
-    """Also gives the client id: the one that OpenAI issued earlier, or has issued just now."""
+    """The consent and the client id, which OpenAI either issued earlier or has issued just now."""
     known = _registered_id(provider.key.stored_as, provider.oauth_url)
     identity = {"client_id": known} if known else {"client_id": _REGISTRATION_ENTRY, "agent_name_hint": "toh"}
     parameters = identity | {
@@ -364,7 +362,7 @@ async def _sign_in_to_copilot(client: HttpClient, provider: Provider, show: Show
 
 
 async def _user_name(client: HttpClient, issuer: str, tokens: Tokens) -> str:
-    """Only a label, so its absence fails nothing."""
+    """The name is only a label, so failing to get it does not fail the sign-in."""
     host = urlsplit(issuer).netloc
     api = f"https://api.{host}" if host == "github.com" or host.endswith(".ghe.com") else f"{issuer}/api/v3"
     headers = {"authorization": f"Bearer {checked_key(tokens.access_token, 'The access token').reveal()}"}

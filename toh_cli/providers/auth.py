@@ -22,7 +22,7 @@ from toh_cli.providers.route import KEY_HEADERS, KeySource, Route
 if TYPE_CHECKING:
     from toh_cli.net.client import HttpClient
 
-# These open more than a model, so `gh`, `wandb` and the like need them.
+# These tokens give access to more than models, so commands such as `gh` and `wandb` need them.
 GENERAL_PURPOSE = frozenset(
     {
         *("GITHUB_TOKEN", "HF_TOKEN", "WANDB_API_KEY", "DATABRICKS_TOKEN", "SNOWFLAKE_CORTEX_PAT"),
@@ -32,7 +32,8 @@ GENERAL_PURPOSE = frozenset(
 _AWS_SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
-def set_variable(source: KeySource) -> str | None:
+def variable_in_use(source: KeySource) -> str | None:
+    """The first of the key's variables that is set."""
     return next((name for name in source.variables if os.environ.get(name, "").strip()), None)
 
 
@@ -45,10 +46,10 @@ def stored_entry(source: KeySource) -> StoredKey | None:
 
 
 async def find_key(source: KeySource, provider: str) -> Secret | None:
-    """The key, which only an optional source can lack."""
+    """The provider's key. A missing one raises, unless the source is optional."""
     if source.given:
         return source.given
-    if variable := set_variable(source):
+    if variable := variable_in_use(source):
         return checked_key(os.environ[variable], f"The key in {variable}")
     entry = stored_entry(source)
     if entry and (secret := await secret_of(entry)):
@@ -166,28 +167,24 @@ def configured_providers(settings: Settings) -> list[Provider]:
         for provider in all_providers(settings)
         if provider.id in settings.providers
         or provider.id == default
-        or set_variable(provider.key)
+        or variable_in_use(provider.key)
         or provider.key.stored_as in stored
     ]
 
 
 def usable_providers(settings: Settings) -> list[Provider]:
-    return [
-        provider
-        for provider in configured_providers(settings)
-        if provider.table.enabled and not needs_key(provider)
-    ]
+    return [each for each in configured_providers(settings) if each.table.enabled and not needs_key(each)]
 
 
 def has_stored_key(provider: Provider) -> bool:
-    """Even one that is not in use, because a variable is set or the provider has moved."""
+    """Whether a key is stored, even one that is unused because a variable is set or the URL has changed."""
     return provider.key.stored_as in stored_keys()
 
 
 def key_source(provider: Provider) -> str | None:
     if not provider.takes_key:
         return None
-    if variable := set_variable(provider.key):
+    if variable := variable_in_use(provider.key):
         return f"${variable}"
     if entry := stored_entry(provider.key):
         return "keyring" if entry.account else "file"

@@ -44,7 +44,7 @@ class CatalogData(Struct):
 
     vendors: dict[str, Vendor]
     models: dict[str, list[Model]]
-    date: str = ""  # Of the newest change in the data, which can be long before it was read.
+    date: str = ""  # Of the newest change in the data, not of the download.
 
 
 class _Index(Struct):
@@ -91,7 +91,7 @@ def utc_date(days_ago: int = 0) -> str:
 
 
 def daily_reminder(front_end: str) -> Hint | None:
-    """That the catalog is stale, at most once a day in each front end."""
+    """A reminder that the catalog is stale, given at most once a day in each front end."""
     catalog, reminded = current_catalog(), paths.cache_dir() / f"catalog-reminded-{front_end}"
     with suppress(OSError):  # A cache that cannot be written could not take a new catalog either.
         if catalog.is_stale and not (reminded.exists() and time.time() - reminded.stat().st_mtime < _DAY):

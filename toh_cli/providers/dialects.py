@@ -13,16 +13,16 @@ ANTHROPIC_VERSION = {"anthropic-version": "2023-06-01"}  # A header of every req
 class Dialect(Struct, frozen=True, kw_only=True):
     # Chat Completions
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
-    thinking_on: Json = field(default_factory=dict)  # The fields that switch thinking on,
-    thinking_off: Json = field(default_factory=dict)  # and off, where not with the effort `none`.
-    # When a level also goes out as an effort: only for a model that the catalog gives efforts, for
-    # any model unless the catalog gives it other controls, always, or never.
+    thinking_on: Json = field(default_factory=dict)  # The fields that switch thinking on.
+    thinking_off: Json = field(default_factory=dict)  # The fields for off. Default: the effort `none`.
+    # When a level is also sent as an effort. "listed": only if the catalog gives the model efforts.
+    # "unless_denied": unless the catalog gives the model only other controls.
     effort: Literal["listed", "unless_denied", "always", "never"] = "unless_denied"
-    effort_alone: bool = False  # An effort goes without `thinking_on`.
-    thinks_when_asked: bool = False  # Without `thinking_on`, a model may not reason, or forget that it did.
-    any_model_takes_off: bool = False  # The level `off` is safe for a model that nothing describes.
+    effort_alone: bool = False  # An effort is sent without `thinking_on`.
+    thinks_when_asked: bool = False  # Without `thinking_on`, a model may not reason or keep its reasoning.
+    any_model_takes_off: bool = False  # The level `off` is safe even for an unknown model.
     nests_effort: bool = False  # `reasoning.effort` in place of `reasoning_effort`.
-    reasoning_field: str = ""  # Where reasoning goes back; by default, the field in which it came.
+    reasoning_field: str = ""  # The field to send reasoning back in. By default, the one it came in.
     needs_reasoning: bool = False  # Every assistant message must carry reasoning, even if empty.
     with_tools: Json = field(default_factory=dict)  # Fields that go with a tool list.
     asks_for_usage: bool = True
@@ -31,11 +31,11 @@ class Dialect(Struct, frozen=True, kw_only=True):
     short_call_ids: bool = False  # Exactly nine letters and digits.
     alternates_roles: bool = False  # Its chat templates may want the user and the assistant to take turns.
     marks_claude_cache: bool = False
-    json_mode_only: bool = False  # It can be asked for JSON, but not for a schema.
+    json_mode_only: bool = False  # The vendor can be asked for JSON, but not for a schema.
 
     # Responses
-    stores_replies: bool = True  # It keeps replies unless told not to, and encrypts their reasoning.
-    folds_steps: bool = False  # It reads a step as one message, so all calls must follow the text.
+    stores_replies: bool = True  # The vendor keeps replies unless told not to, and encrypts reasoning.
+    folds_steps: bool = False  # A step is read as one message, so all calls must follow the text.
     takes_max_tokens: bool = True
     tool_namespace: str = ""
     lists_sources: bool = False  # A hosted search names its sources only when asked to.
@@ -110,7 +110,7 @@ DIALECTS: dict[str, Dialect] = {
     "nvidia": Dialect(
         effort="never",
         thinking_off=_TEMPLATE_OFF,
-        headers={"nvcf-poll-seconds": "3600"},  # Or a request that waits in its queue is answered with 202.
+        headers={"nvcf-poll-seconds": "3600"},  # Else a queued request is answered with 202.
     ),
     "ollama": Dialect(any_model_takes_off=True, alternates_roles=True),
     "openai": _OPENAI,

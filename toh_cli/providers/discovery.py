@@ -27,7 +27,7 @@ _COPILOT_ENDPOINTS: dict[str, WireApi] = {
 _TIME_LIMIT = 15.0
 MAX_PAGES = 50
 
-# Each server has its own name for a limit. What is being served comes before what the model could do.
+# Each server has its own name for a limit. The limit as served comes before the model's maximum.
 _WINDOW_FIELDS = (
     *("max_model_len", "meta.n_ctx", "context_window", "context_length"),
     *("max_context_length", "max_input_tokens", "inputTokenLimit"),
@@ -36,7 +36,7 @@ _OUTPUT_FIELDS = (
     *("max_output_tokens", "max_completion_tokens", "top_provider.max_completion_tokens"),
     *("max_tokens", "outputTokenLimit"),
 )
-# Where lists say that a model has an ability: true or false at a path, or a word in the list at a path.
+# Where a model list states an ability: a boolean at `PATH`, or `PATH:WORD` for a word in a list there.
 _ABILITIES = {
     "tools": (
         *("capabilities.function_calling", "capabilities.supports.tool_calls", "supports_tools"),
@@ -66,7 +66,7 @@ T = TypeVar("T")
 
 async def discover_models(client: HttpClient, route: Route) -> list[DiscoveredModel]:
     address, _, query = route.base_url.partition("?")
-    if route.identity == "opencode":  # Its list serves all formats, so sits above each one's path.
+    if route.identity == "opencode":  # One list serves all formats, so it is above their paths.
         address = address.replace("/inference/openai/", "/inference/").replace("/go/openai/", "/go/")
     url = f"{address}/models"
     discovered: dict[str, DiscoveredModel] = {}
@@ -184,7 +184,7 @@ def _has_ability(entry: Json, places: tuple[str, ...]) -> bool | None:
 
 
 def _thinking(entry: Json) -> tuple[tuple[ThinkingLevel, ...], tuple[Control, ...]]:
-    """The levels that toh knows, which drops ChatGPT's `ultra`: its list offers it and its API rejects it."""
+    """Keeps only the levels that toh knows. ChatGPT's list offers `ultra`, which its API rejects."""
 
     def supports(capability: str) -> Any:
         return value_at(entry, f"capabilities.{capability}.supported")

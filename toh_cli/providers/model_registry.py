@@ -20,7 +20,7 @@ from toh_cli.providers.presets import VENDOR_ALIASES
 from toh_cli.providers.provider import CUSTOM, Provider, closest
 from toh_cli.providers.route import Control, Model, Price
 
-# A VENDOR/MODEL that matches, and can switch reasoning off, may do so by default. This is its usual level.
+# A matching VENDOR/MODEL that can switch reasoning off may do so by default, so toh asks for this level.
 _LEVELS_TO_ASK_FOR: dict[str, ThinkingLevel] = {
     "claude": "high",
     r"gpt-[5-9]": "medium",
@@ -28,7 +28,7 @@ _LEVELS_TO_ASK_FOR: dict[str, ThinkingLevel] = {
     "mistral": "high",
     "^groq/qwen": "medium",
 }
-# By VENDOR/MODEL, where the catalog contradicts the vendor.
+# The real levels, by VENDOR/MODEL, where the catalog contradicts the vendor.
 _TRUE_LEVELS: dict[str, tuple[ThinkingLevel, ...]] = {"mistral/mistral-large-4": ("low", "medium", "high")}
 _STATED = ("max_output_tokens", "tools", "images", "documents", "structured_output", "reasoning")
 
@@ -38,7 +38,7 @@ _RELEASE_STAGES = {"latest", "preview", "beta", "exp"}
 
 
 class DiscoveredModel(Struct, frozen=True, omit_defaults=True):
-    """What an endpoint says of a model. None is for an ability that it does not mention."""
+    """What an endpoint says about a model. An ability that it does not mention is None."""
 
     id: str
     name: str = ""
@@ -71,10 +71,8 @@ def load_discovered_models(provider: Provider) -> dict[str, DiscoveredModel]:
 
 
 def save_discovered_models(provider: Provider, discovered: list[DiscoveredModel]) -> None:
-    write_atomically(
-        discovered_models_file(provider.id),
-        msgspec.json.encode(_Cache(1, provider.unchecked_url, discovered)),
-    )
+    cache = _Cache(1, provider.unchecked_url, discovered)
+    write_atomically(discovered_models_file(provider.id), msgspec.json.encode(cache))
 
 
 def forget_discovered_models(provider_id: str) -> None:
@@ -86,7 +84,7 @@ def discovered_models_file(provider_id: str) -> Path:
 
 
 def model_of(provider: Provider, id: str) -> Model:
-    """Any id is a model. One that nothing lists is like its nearest sibling, or else text-only."""
+    """Any id gives a model. An unlisted one is assumed to be like its nearest sibling, or else text-only."""
     return _merged(provider, id, load_discovered_models(provider).get(id))
 
 
@@ -128,9 +126,8 @@ def typo_notes(provider: Provider, id: str) -> list[str]:
         return []
     sibling = model_of(provider, id).guessed_from
     letters, *others = (re.sub(r"[^a-z]", "", each.lower()) for each in (id, sibling, guess))
-    return (
-        [] if sibling and letters in others else [f"{provider.id} does not list {id}. Did you mean {guess}?"]
-    )
+    is_new_version = sibling and letters in others
+    return [] if is_new_version else [f"{provider.id} does not list {id}. Did you mean {guess}?"]
 
 
 def unknown_model_hint(provider: Provider, model: Model) -> Hint | None:
@@ -188,7 +185,7 @@ def _with_discovered(model: Model, found: DiscoveredModel) -> Model:
         model = replace(model, thinking_levels=(), thinking_controls=())
     if levels := found.thinking_levels:
         controls = found.thinking_controls or ("effort",)
-        if "toggle" in model.thinking_controls and not found.thinking_controls:  # A list of efforts omits it.
+        if "toggle" in model.thinking_controls and not found.thinking_controls:  # Effort lists omit `off`.
             levels, controls = tuple(dict.fromkeys(("off", *levels))), ("toggle", "effort")
         model = replace(model, reasoning=True, thinking_levels=levels, thinking_controls=controls)
     return replace(model, api=found.api, base_url="") if found.api else model
@@ -215,7 +212,6 @@ def _sibling(provider: Provider, id: str) -> Model | None:
     """A local server has no siblings, since its owner chooses each model's name and limits."""
     if provider.preset.server:
         return None
-
     if own := provider.catalog.models(provider.preset.plan_for or provider.catalog_key):
         return nearest_sibling(id, own.values())
     sibling = nearest_sibling(id, _models_of_maker(provider, id).values())
@@ -223,7 +219,7 @@ def _sibling(provider: Provider, id: str) -> Model | None:
 
 
 def _models_of_maker(provider: Provider, id: str) -> Mapping[str, Model]:
-    """Those of the vendor that the id's prefix names, else the provider's own: many vendors reuse a name."""
+    """The models of the vendor that the id's prefix names, else the provider's. Vendors can share names."""
     *prefixes, _ = id.lower().split("/")
     own = provider.preset.plan_for or provider.catalog_key
     return provider.catalog.models(VENDOR_ALIASES.get(prefixes[-1], prefixes[-1]) if prefixes else own)
@@ -262,7 +258,7 @@ class _Name(Struct):
 
 
 def nearest_sibling(id: str, models: Iterable[Model]) -> Model | None:
-    """The most alike in name, then the newest, among the last two generations of its series up to it."""
+    """The model most like `id` in name, then the newest, in the latest two generations not newer than it."""
     if not (wanted := _parse_name(id)):
         return None
     earlier = [

@@ -60,7 +60,7 @@ def _vendor(key: str, provider: Json) -> Vendor:
 
 
 def _url_of(provider: Json) -> str:
-    """Empty unless it is an HTTP URL that can put no secret into itself."""
+    """The vendor's URL. Empty unless it is an HTTP URL and names no variable that could hold a secret."""
     template = typed_at(provider, "api", "")
     is_http = template.startswith(("http://", "https://", "${"))
     return template.rstrip("/") if is_http and URL_VARIABLES.issuperset(variables_in(template)) else ""
@@ -72,15 +72,11 @@ def _api_of(provider: Json) -> WireApi | None:
 
 
 def _model(id: str, entry: Any) -> Model | None:
-    reads, writes = (
-        typed_at(entry, "modalities.input", ["text"]),
-        typed_at(entry, "modalities.output", ["text"]),
-    )
-    if not (
-        isinstance(entry, dict) and id.strip() and id.isprintable() and "text" in reads and "text" in writes
-    ):
+    reads, writes = (typed_at(entry, f"modalities.{side}", ["text"]) for side in ("input", "output"))
+    is_text_model = "text" in reads and "text" in writes
+    if not (isinstance(entry, dict) and id.strip() and id.isprintable() and is_text_model):
         return None
-    if not isinstance(value_at(entry, "limit.context"), int | None):  # Then the format is another one.
+    if not isinstance(value_at(entry, "limit.context"), int | None):  # The entry is in another format.
         return None
     window, prompt, output = (count_at(entry.get("limit"), name) for name in ("context", "input", "output"))
     kinds = {typed_at(option, "type", ""): option for option in list_at(entry, "reasoning_options")}
@@ -119,7 +115,7 @@ def _levels(options: Mapping[Control, Json], family: str) -> tuple[ThinkingLevel
     elif "budget" in options:
         offered = [*BUDGET_LEVELS]
     else:
-        offered = ["high"] if options else []  # It stands for a toggle's "on".
+        offered = ["high"] if options else []  # "high" stands for a toggle's "on".
     # Claude thinks on a budget only when asked to, though the catalog lists no toggle for that.
     if "none" in offered or "toggle" in options or ("budget" in options and "claude" in family):
         offered.append("off")

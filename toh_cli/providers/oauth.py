@@ -30,7 +30,7 @@ FINAL_ERRORS = (
     *("invalid_grant", "invalid_refresh_token", "bad_refresh_token", "token_expired"),
     *("refresh_token_expired", "refresh_token_invalidated", "refresh_token_reused"),
 )
-# A reply can quote what was sent, so one of these names is all of it that is ever shown.
+# An error reply can quote the secret that was sent, so only one of these names is ever shown from it.
 _KNOWN_ERRORS = (
     *FINAL_ERRORS,
     *("authorization_pending", "slow_down", "expired_token", "access_denied", "device_flow_disabled"),
@@ -144,7 +144,7 @@ def _server_error(said: str, status: int | None, retry_after: float | None) -> O
 
 
 class CallbackServer:
-    """Listens while it is entered. `query` is that of the first visit or paste. Port 0 is any free one."""
+    """Listens while entered, on any free port for 0. `query` comes from the first visit or paste."""
 
     def __init__(self, path: str, port: int) -> None:
         self._path, self._port = path, port
@@ -197,7 +197,7 @@ class AuthPrompt(Struct, frozen=True):
 
     url: str
     code: str = ""  # To be typed on that page.
-    # Takes the address that a browser on another machine ends at. Raises USAGE for any other text.
+    # Accepts the final address from a browser on another machine. Raises USAGE for any other text.
     paste: Callable[[str], None] | None = None
 
 

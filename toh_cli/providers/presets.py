@@ -15,7 +15,7 @@ from toh_cli.providers.route import KEY_HEADERS, LocalServer, WebSearch
 class Preset(Struct, frozen=True, kw_only=True):
     name: str = ""
     base_url: str = ""
-    url_variable: str = ""  # Replaces `base_url` for one run, and takes the key along.
+    url_variable: str = ""  # A variable that overrides `base_url`. The key is then sent to its URL.
     api: WireApi | None = None
     auth: AuthKind | None = None
     key_variables: tuple[str, ...] = ()
@@ -32,7 +32,7 @@ class Preset(Struct, frozen=True, kw_only=True):
     sign_in: Literal["openrouter", "chatgpt", "copilot"] | None = None
     oauth_url: str = ""
     why_no_sign_in: str = ""  # For a vendor whose subscribers would expect one.
-    plan_for: str = ""  # The vendor whose models it serves for a subscription, and so at no price.
+    plan_for: str = ""  # The vendor whose models this plan serves, for a subscription and no price.
     api_paths: dict[WireApi, str] = field(default_factory=dict)  # Below the base URL.
     balance_path: str = ""  # Below the base URL: where the account's balance can be read.
     files_api: bool = False  # Whether images are uploaded once, and then sent by id.
@@ -57,8 +57,8 @@ _DEEPSEEK = Preset(
     harness_headers=True,
 )
 _ZAI = Preset(dialect="zai", key_variables=("ZAI_API_KEY", "ZHIPU_API_KEY"))
-_ALIBABA = Preset(dialect="qwen", default_model="qwen3.8-max")  # Its newest model is often one for speech.
-_KIMI_PLAN = Preset(dialect="moonshot", default_model="kimi-for-coding")  # The one that every tier includes.
+_ALIBABA = Preset(dialect="qwen", default_model="qwen3.8-max")  # Its newest is often a speech model.
+_KIMI_PLAN = Preset(dialect="moonshot", default_model="kimi-for-coding")  # Every tier includes this model.
 
 # Vendors that differ from their catalog entry only in their dialect.
 _DIALECTS = {

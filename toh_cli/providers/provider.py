@@ -62,8 +62,8 @@ def origin_of(url: str) -> str:
     return f"{scheme}://{rest}".removesuffix(f":{_DEFAULT_PORTS.get(scheme)}")
 
 
-def same_endpoint(url: str) -> str:
-    """One spelling for the URLs that differ only in case of host, a last slash or a last `/v1`."""
+def canonical_url(url: str) -> str:
+    """One spelling for URLs that differ only in the host's case, a trailing slash or a trailing `/v1`."""
     path = url.strip().partition("://")[2].partition("/")[2]
     return origin_of(url) + f"/{path}".rstrip("/").removesuffix("/v1")
 
@@ -127,7 +127,7 @@ class Provider(Struct, frozen=True, kw_only=True):
 
     @property
     def wire(self) -> WireApi:
-        """The wire API of a model that nothing routes elsewhere."""
+        """The default wire API, for a model that is not routed to another."""
         if self.table.api is None or self.table.api == "auto" or self.table.api == "opencode_go":
             return self.preset.api or "chat_completions"
         return self.table.api
@@ -139,7 +139,7 @@ class Provider(Struct, frozen=True, kw_only=True):
 
     @property
     def takes_key(self) -> bool:
-        """Or an access token in its place."""
+        """Whether requests carry a key or an access token."""
         return self.auth not in ("none", "custom_headers")
 
     @property
@@ -155,12 +155,12 @@ class Provider(Struct, frozen=True, kw_only=True):
             issuer = (self.table.oauth_url or self.preset.oauth_url).strip().rstrip("/")
             return KeySource(stored_as=self.id, origin=origin_of(self.unchecked_url), issuer=issuer)
         home = fill_in(self.preset.base_url)
-        own = self.is_preset and origin_of(self.table.base_url or home) == origin_of(home)
-        vendors = self.preset.key_variables if own else ()
+        at_home = self.is_preset and origin_of(self.table.base_url or home) == origin_of(home)
+        preset_variables = self.preset.key_variables if at_home else ()
         is_optional = self.preset.server is not None and not (self.table.key_env or self.table.auth)
         return KeySource(
-            variables=(self.table.key_env,) if self.table.key_env else vendors,
-            stored_as=self.catalog_key if own else self.id,
+            variables=(self.table.key_env,) if self.table.key_env else preset_variables,
+            stored_as=self.catalog_key if at_home else self.id,
             origin=None if self._url_from_environment else origin_of(self.unchecked_url),
             optional=is_optional or self.auth == "aws_sdk_default",
         )
@@ -243,14 +243,14 @@ def _vendor_of(id: str, table: ProviderSettings, catalog: Catalog) -> str:
         return id
     if table.api == "opencode_go":
         return "opencode-go"
-    if table.base_url and origin_of(table.base_url) == OPENCODE:  # It has several spellings of each URL.
+    if table.base_url and origin_of(table.base_url) == OPENCODE:  # OpenCode's URLs have many forms.
         return "opencode-go" if "/go/" in table.base_url else "opencode"
     if table.base_url:
-        endpoint = same_endpoint(table.base_url).replace("//127.0.0.1:", "//localhost:")
+        endpoint = canonical_url(table.base_url).replace("//127.0.0.1:", "//localhost:")
         for key, preset in all_presets(catalog).items():
-            # Anything can listen on a local port, so only Ollama's unusual one names its server.
+            # Anything can listen on a local port, so only Ollama's unusual port identifies its server.
             is_distinctive = preset.base_url.startswith("https://") or key == "ollama"
-            if is_distinctive and same_endpoint(preset.base_url) == endpoint:
+            if is_distinctive and canonical_url(preset.base_url) == endpoint:
                 return key
     return CUSTOM
 

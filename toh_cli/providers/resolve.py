@@ -35,7 +35,7 @@ _ROUTE_VARIABLES = (
     *{preset.url_variable for preset in PRESETS.values() if preset.url_variable},
 )
 
-_routes: dict[object, tuple[object, Route]] = {}  # Each with what it was made from.
+_routes: dict[object, tuple[object, Route]] = {}  # By choice: the inputs, and the route built from them.
 
 
 class ModelChoice(Struct, frozen=True):
@@ -97,7 +97,7 @@ def resolve_route(
     web_search: bool | None = None,
     tool_set: ToolSet | None = None,
 ) -> Route:
-    """Every request asks, so the route is made anew only if something that it comes from has changed."""
+    """Called for every request, so the route is rebuilt only if one of its inputs has changed."""
     choice, folders = (provider, model, web_search, tool_set), paths.folder_variables()
     files = _model_data_files(provider, folders)
     inputs = (
@@ -105,7 +105,7 @@ def resolve_route(
         folders,
         list(map(os.environ.get, _ROUTE_VARIABLES)),
         [os.access(file, os.F_OK) and paths.stamp_of(os.stat(file)) for file in files],
-        utc_date(),  # A price goes stale.
+        utc_date(),  # Prices go stale with time.
     )
     if choice not in _routes or _routes[choice][0] != inputs:
         _routes[choice] = inputs, route_of(enabled_provider(settings, provider), model, web_search, tool_set)

@@ -43,7 +43,7 @@ class Price(Struct, frozen=True, omit_defaults=True):
     cache_read: float | None = None
     cache_write: float | None = None
     reasoning: float | None = None  # Where it differs from the output price.
-    tiers: tuple[tuple[int, "Price"], ...] = ()  # Ascending: the price of a prompt above so many tokens.
+    tiers: tuple[tuple[int, "Price"], ...] = ()  # Ascending: the price for a prompt above that size.
     doubles_at_peak: bool = False
 
 
@@ -56,7 +56,7 @@ class Model(Struct, frozen=True, kw_only=True, omit_defaults=True):
     context_window: int = GUESSED_WINDOW
     window_is_guess: bool = True
     max_input_tokens: int | None = None  # Where a prompt may not take up the whole window.
-    max_output_tokens: int | None = None  # The most that the model can write, not what toh asks for.
+    max_output_tokens: int | None = None  # The model's maximum, not what toh asks for.
     tools: bool = True
     images: bool = False
     documents: bool = False
@@ -75,7 +75,7 @@ class Model(Struct, frozen=True, kw_only=True, omit_defaults=True):
     subagents: bool = False
     released: str = ""
     guessed_from: str = ""  # For a model that the catalog lacks: the sibling whose data it has.
-    # Where a vendor serves this model in another format, or at another URL, than its others.
+    # Set if the vendor serves this model in a different format, or at a different URL, from its others.
     api: WireApi | None = None
     base_url: str = ""
 
@@ -93,14 +93,14 @@ class KeySource(Struct, frozen=True, kw_only=True):
 
     variables: tuple[str, ...] = ()
     stored_as: str = ""
-    origin: str | None = None  # What a stored key must have been given for; None accepts any.
+    origin: str | None = None  # The origin that a stored key must be for. None accepts any.
     issuer: str | None = None  # For a provider that signs in: the server that its token must come from.
     optional: bool = False
     given: Secret | None = None  # A key to try before it is stored.
 
 
 class Route(Struct, frozen=True, kw_only=True):
-    """A provider and a model, resolved from one reading of the settings. It holds no secret."""
+    """A provider and a model, resolved from the settings. It holds no secret but a key that is on trial."""
 
     provider: str
     vendor: str
@@ -116,7 +116,7 @@ class Route(Struct, frozen=True, kw_only=True):
     shows_reasoning: bool = True  # False where the settings say to send no thinking field.
     web_search: WebSearch = "off"
     search_fee: float = 0.0  # US dollars for each hosted search.
-    price_is_stale: bool = False  # It comes from a catalog that is too old to be sure of.
+    price_is_stale: bool = False  # The price comes from an outdated catalog.
     developer_role: bool = False
     tool_set: ToolSet = "standard"
     files_api: bool = False  # Whether images go through DeepSeek's Files API.
@@ -135,7 +135,7 @@ class Route(Struct, frozen=True, kw_only=True):
 
     @property
     def default_max_tokens(self) -> int | None:
-        """For where nobody chose a limit. Some vendors' own default is too low to write a file."""
+        """The limit when nobody chose one. Some vendors' own default is too low to write a file."""
         return self.model.max_output_tokens and min(self.model.max_output_tokens, _MAX_DEFAULT_OUTPUT)
 
     @property
@@ -153,7 +153,7 @@ class Route(Struct, frozen=True, kw_only=True):
 def cost_of(route: Route, usage: Usage, at: float | None = None, *, searches: int = 0) -> float | None:
     """US dollars, or None where no price is known. `at` is a Unix time, by default now.
 
-    `searches` counts those that the provider ran itself.
+    `searches` is the number of web searches that the provider ran itself.
     """
     base = route.model.price
     if base is None:
