@@ -35,7 +35,7 @@ UNOPENED = {"tag": "unopened"}  # Marks reasoning whose opening tag the chat tem
 
 
 class ThinkTags:
-    """Only a block that leads the reply counts. Either tag can be split between deltas."""
+    """Splits a leading `<think>` block from the text. Either tag can be cut in two between deltas."""
 
     def __init__(self) -> None:
         self._place: Literal["before", "inside", "after"] = "before"
@@ -123,7 +123,7 @@ class PartBuffer(Struct):
 
 class MessageAccumulator:
     def __init__(self, emit: Emit, redactor: Redactor, history: Sequence[Message] = ()) -> None:
-        self.history = history  # What it is a reply to.
+        self.history = history  # The conversation that is being replied to.
         self.redactor = redactor
         self._emit = emit
         self._tags: ThinkTags | None = ThinkTags()
@@ -132,7 +132,7 @@ class MessageAccumulator:
         self._has_text = False  # Since the last paragraph break.
         self._call_ids: set[str] = set()
         self.parts: list[PartBuffer | AssistantPart] = []
-        self.is_behind = False  # While so, deltas that have all arrived already are emitted together.
+        self.is_batching = False  # While set, deltas are held until `flush`, and emitted as one.
         self._last_part: PartBuffer | None = None
         self._unsent: list[str] = []
         self.size = 0  # Characters so far.
@@ -158,7 +158,7 @@ class MessageAccumulator:
             self._last_part = part
         self._unsent.append(delta)
         self.size += part.buffer.write(delta)
-        if not self.is_behind:
+        if not self.is_batching:
             self.flush()
 
     def flush(self) -> None:
@@ -179,7 +179,7 @@ class MessageAccumulator:
         return self._reasoning
 
     def complete(self, block: PartBuffer, whole: str) -> None:
-        """Make up for deltas that a gateway lost, given the `whole` text of their block."""
+        """Make up for deltas that a gateway lost, given the `whole` text of the block."""
         so_far = block.text
         if len(whole) <= len(so_far) or ThinkTags().split(whole) != ("", whole):
             return
@@ -236,9 +236,9 @@ class MessageAccumulator:
             self._tags = None if tags.passed else tags
 
     def settle_unopened_reasoning(self, *, assumed: bool, is_cut: bool) -> None:
-        """What precedes a closing tag on a line of its own, outside code, is reasoning.
+        """Treat the text before a `</think>` as reasoning, if the tag is alone on its line and outside code.
 
-        `assumed` says that the reader supplied an opening tag, expecting such a closing one.
+        `assumed` says that the reader inserted the opening tag, because it expected such a closing one.
         """
         self.release_text()
         first = self.parts[0] if self.parts else None
@@ -247,7 +247,7 @@ class MessageAccumulator:
         text = first.text
         if assumed and first.kind == "reasoning":
             first.native = UNOPENED
-            if self._tags and self._tags.is_inside and not is_cut:  # It was the answer after all.
+            if self._tags and self._tags.is_inside and not is_cut:  # No closing tag came: it was the answer.
                 self.end_block()
                 self._tags, _ = None, self.parts.pop(0)
                 self.text(text)

@@ -45,7 +45,7 @@ def _sign(redactor: Redactor, method: str, url: str, body: bytes) -> dict[str, s
 
 @cache
 def _session() -> Any:
-    """One session keeps temporary credentials until they are due."""
+    """One shared session, which caches temporary credentials until they expire."""
     from botocore.session import Session
 
     return Session(session_vars={"region": ("region", ["AWS_REGION", "AWS_DEFAULT_REGION"], None, None)})

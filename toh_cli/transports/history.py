@@ -1,6 +1,6 @@
-"""The stored conversation, as one route can take it.
+"""Derives from the stored conversation a history that one route accepts.
 
-Each message is derived from itself and those before it, so a longer log gives the same start.
+Each message depends only on itself and earlier ones, so the prefix stays the same as the log grows.
 """
 
 import hashlib
@@ -31,7 +31,7 @@ from toh_cli.transports.accumulator import says_something
 INTERRUPTED = "This call was interrupted before it gave a result. It may have partly run, so check first."
 NO_OUTPUT = "(no output)"
 
-# Leads the reply that came after the provider refused the signed reasoning of the earlier ones.
+# The first part of the reply that follows the provider's refusal of earlier signed reasoning.
 FRESH_START = Opaque({"toh": "fresh_start"})
 
 _OPENING = UserMessage((Text("(The start of this conversation is missing.)"),))
@@ -52,7 +52,7 @@ class HistoryCache:
         self._encoded: list[tuple[Json, bytes]] = []  # The last request's items, each with its JSON.
 
     def added_steps(self, messages: Sequence[Message], key: object) -> Sequence[Message] | None:
-        """What follows the cached messages, if that leaves their derivation as it is."""
+        """The messages after the cached ones. None if the whole history has to be derived again."""
         added = messages[len(self.source) :]
         if key != self.key or list(messages[: len(self.source)]) != self.source:
             return None
@@ -62,7 +62,7 @@ class HistoryCache:
         return None if any(FRESH_START in reply.content[:1] for reply in replies) else added
 
     def encode(self, body: Json) -> bytes:
-        """A body whose last field is the history. What the last request had too is not encoded again."""
+        """Encode a body whose last field is the history, reusing the JSON of the last request's items."""
         *_, (name, items) = body.items()
         earlier, self._encoded = self._encoded, []
         for n, item in enumerate(items):
@@ -80,7 +80,7 @@ def derive_history(
 ) -> list[Message]:
     """Every call has a legal id of its own, an object for arguments, and a result directly after its step.
 
-    Provider data stays only on what this route wrote; `fresh_start` drops its signed reasoning too.
+    Provider data is kept only on replies from this route. `fresh_start` drops their signed reasoning too.
     """
     origin, short, cache = route.origin, route.quirks.short_call_ids, cache or HistoryCache()
     key = origin, short, fresh_start

@@ -20,7 +20,7 @@ _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2
 # Whole escapes are consumed from the left, so that an escaped backslash cannot start a match.
 _SURROGATE = rb'\\\\|%b%b|(?P<open>%b(?="))|(?P<lone>%b|%b)' % (_HIGH, _LOW, _HIGH, _HIGH, _LOW)
 
-_BURST_BYTES = 32 * 1024  # More at once means that the provider is writing faster than toh reads.
+_BURST_BYTES = 32 * 1024  # A larger chunk means that the provider is writing faster than toh reads.
 REPLY_LIMIT = 32_000_000  # Characters of text, reasoning and arguments.
 STREAM_LIMIT = 1024**3  # Bytes on the wire, where a token takes about 300.
 
@@ -121,9 +121,9 @@ class StreamReader(ABC, Generic[WireEvent]):
 
     decoder: msgspec.json.Decoder[WireEvent]
     framer: ClassVar[type[Framer]] = EventSplitter
-    # What each of the vendor's finish reasons means, in lower case. Any other is the vendor's failure.
+    # The meaning of each finish reason, by its lower-case name. Any other reason is a server failure.
     endings: ClassVar[Endings]
-    known_types: tuple[str, ...] = ()  # Where events have a type: one of any other may have any shape.
+    known_types: tuple[str, ...] = ()  # If given, events of other types are ignored, whatever their shape.
 
     def __init__(self, route: Route, accumulator: MessageAccumulator) -> None:
         self.route = route
@@ -146,7 +146,7 @@ class StreamReader(ABC, Generic[WireEvent]):
         return self.done
 
     def feed(self, chunk: bytes) -> None:
-        self.accumulator.is_behind = len(chunk) > _BURST_BYTES
+        self.accumulator.is_batching = len(chunk) > _BURST_BYTES
         self._read_all(self._events.feed(chunk))
         self.accumulator.flush()
         self._received += len(chunk)

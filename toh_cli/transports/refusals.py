@@ -15,7 +15,7 @@ from toh_cli.transports.request import Feature, Request, WireRequest
 Builder = Callable[[Route, Request], WireRequest]
 
 _MIN_OUTPUT_TOKENS = 256
-_HEADROOM = 0.9  # The next step has a longer prompt and less credit, and should not be refused too.
+_HEADROOM = 0.9  # A margin, since the next step has a longer prompt and less credit.
 
 _LIMIT_FIELD = r"max_?(completion_|output_?|new_)?tokens"
 _STATED_LIMIT = (
@@ -51,7 +51,7 @@ _OPTIONAL: dict[str, str] = {
         )
     },
 }
-# Chat templates say so with a status of their own choosing, often 500.
+# A chat template's complaint about repeated roles. It can come with any status, often 500.
 _NOT_ALTERNATING = r"roles must alternate|unexpected role .user. after role .tool|successive user"
 
 
@@ -68,13 +68,13 @@ def remedy(
     if route.api == "chat_completions" and error_matches(error, _NOT_ALTERNATING):
         names = [] if request.needs_alternating_roles(route) else [Feature.REPEATED_ROLES]
     else:
-        # Only a part that was sent can be the cause. The history has no bearing on that.
+        # Only a part that was sent can be the cause, so compare the requests with and without it.
         bare = replace(request, messages=[UserMessage((Text("."),))])
         suspects = _suspects(error, route, request)
         names = [name for name in suspects if build(route, _without(bare, name)) != build(route, bare)]
     if not names:
         return None
-    if Feature.SHOWN_REASONING in names and len(names) > 1:  # A narrower cause is named too.
+    if Feature.SHOWN_REASONING in names and len(names) > 1:  # Prefer the narrower cause.
         names.remove(Feature.SHOWN_REASONING)
     notice = f"{route.provider} refused the request's {' and '.join(names)}, so toh now does without."
     return _without(request, *names), notice
@@ -100,7 +100,7 @@ def _lower_limit(error: TohError, request: Request) -> int | None:
     if found := re.search(r"can only afford (\d+)", error.detail):
         limit = int(found[1]) * _HEADROOM
     elif asked and (found := re.search(r"Limit (\d+), Requested ~?(\d+)", error.detail)):
-        limit = (asked - int(found[2]) + int(found[1])) * _HEADROOM  # The whole limit counts as used.
+        limit = (asked - int(found[2]) + int(found[1])) * _HEADROOM  # Requested includes `asked`.
     elif asked and error.reason == "INVALID_REQUEST" and error_matches(error, _LIMIT_FIELD):
         found = re.search(_STATED_LIMIT, error.detail)
         limit = int(found[1]) if found and "input" not in error.detail.lower() else 0

@@ -73,13 +73,13 @@ class Request(Struct, frozen=True, kw_only=True):
     session_id: str | None = None
     history_cache: HistoryCache = field(default_factory=HistoryCache)
     purpose: Literal["turn", "compaction", "aside", "other"] = "turn"
-    refused: frozenset[str] = frozenset()  # To do without: each a `Feature`, a field's path or `FIELD=VALUE`.
-    refusal: Refusal | None = None  # From earlier requests. `send` applies it,
-    on_refusal: Callable[[Refusal], None] | None = None  # and reports a change to it.
+    refused: frozenset[str] = frozenset()  # Parts to leave out: a `Feature`, a field's path or `FIELD=VALUE`.
+    refusal: Refusal | None = None  # What earlier requests had refused. `send` applies it.
+    on_refusal: Callable[[Refusal], None] | None = None  # `send` reports a change to `refusal` here.
     images: Mapping[str, RequestImage] = field(default_factory=dict)  # By `Image.id`; `send` fills it in.
 
     def user_content(self, message: UserMessage, encode: Callable[[str | RequestImage], Json]) -> list[Json]:
-        """Neighbouring texts are joined, except an image's handle. No text is blank, which vendors refuse."""
+        """Neighbouring texts are joined, except image captions. No text is blank, as vendors refuse that."""
         content: list[str | RequestImage] = []
         for part, following in zip_longest(message.content, message.content[1:]):
             if isinstance(part, Image):
@@ -98,15 +98,15 @@ class Request(Struct, frozen=True, kw_only=True):
         needed = route.quirks.needs_reasoning
         if needed and route.api == "chat_completions":
             return ""
-        # The rule follows these models behind a gateway, and some gateways drop an empty string.
+        # These models need reasoning even behind a gateway, and some gateways drop an empty string.
         asks_for_it = route.model.reasoning_field and route.is_family("kimi", "mimo")
         return REASONING_PLACEHOLDER if needed or asks_for_it or route.is_family("deepseek") else None
 
-    def searches_itself(self, route: Route) -> bool:
+    def uses_hosted_search(self, route: Route) -> bool:
         return route.web_search == "hosted" and self.purpose in ("turn", "compaction", "aside")
 
     def native_schema(self, route: Route, *, with_tools: bool = False) -> Json | None:
-        """The schema to send, if any. `with_tools` says that this model can call tools under one."""
+        """The schema to send, if any. `with_tools` says that the model can call tools while held to one."""
         dialect = route.quirks
         if not self.schema or self.schema.get("type") != "object":
             return None

@@ -56,7 +56,7 @@ _RETIRED_MODEL = r"model_(decommissioned|not_available)|model .{0,100}(been deco
 async def send(client: HttpClient, route: Route, request: Request, emit: Emit) -> AssistantMessage:
     """One attempt; retrying is the caller's job. A failed, cut, empty or filtered reply raises.
 
-    A request that is refused for something that it can do without goes once more, without it.
+    If the endpoint refuses an optional part of the request, the request is sent again without it.
     """
     known = refusal = request.refusal or Refusal(route.origin)
     asked = min(filter(None, (request.max_tokens, known.max_tokens)), default=None)
@@ -71,7 +71,7 @@ async def send(client: HttpClient, route: Route, request: Request, emit: Emit) -
 
                 found = remedy(error, route, request, _build, may_lower_limit=request.max_tokens == asked)
                 if found is None:
-                    refusal = refusal if error.is_retried else known  # Else leaving out was no cure.
+                    refusal = refusal if error.is_retried else known  # Forget what did not help.
                     raise
             request, notice = found
             limit = known.max_tokens if request.max_tokens == asked else request.max_tokens
@@ -123,7 +123,7 @@ def _check_wire_api(route: Route, head: bytes) -> None:
 
 
 def _check_is_stream(route: Route, head: bytes, redactor: Redactor) -> None:
-    """For a body that gave no reply: a web page, plain JSON, or text in place of Bedrock's frames."""
+    """Raise if a body that gave no reply is a web page, plain JSON, or text in place of Bedrock's frames."""
     is_binary = route.api == "bedrock_converse"
     if re.match(rb"\s*[<{\[]", head) or (is_binary and head.startswith((b"data:", b"event:", b":"))):
         start = one_line(redactor.redact(head.decode(errors="replace")), 120)
@@ -234,7 +234,7 @@ async def _read(reply: Response, reader: StreamReader[Any]) -> AssistantMessage:
 
 
 def _with_route_hint(error: TohError, route: Route) -> TohError:
-    """The classifier knows neither the provider nor the model."""
+    """Refine the error and its hint, since the classifier knows neither the provider nor the model."""
     name = route.provider
     status, is_unknown = error.status, error.reason in ("HTTP", "INVALID_REQUEST")
     is_missing = status in (404, 410) and _names_model(error.message, route.model.id)

@@ -24,12 +24,11 @@ _JSON_TYPES = ("integer", *_TYPES.values())
 
 def tool_parameters(route: Route, tool: ToolSpec, *, plain: bool = False) -> Json:
     """The result is shared between requests, so it must not be changed."""
-    # These models' own servers check the schema, also behind a gateway.
+    # These models' servers validate the schema, even behind a gateway.
     is_checked = route.is_family("kimi", "grok", "gemini") and route.api != "google_generative_ai"
     typed = is_checked or route.quirks.needs_types
-    return _parameters(
-        msgspec.json.encode(tool.parameters), "plain" if plain else "typed" if typed else "usual"
-    )
+    strictness: Strictness = "typed" if typed else "usual"
+    return _parameters(msgspec.json.encode(tool.parameters), "plain" if plain else strictness)
 
 
 @lru_cache(maxsize=512)
@@ -52,7 +51,8 @@ def _flatten(node: Any, document: Json, depth: int = 0) -> Json:
             forms = [branch["properties"][name] for branch in branches if name in branch["properties"]]
             forms = [form for n, form in enumerate(forms) if form not in forms[:n]]
             properties.setdefault(name, forms[0] if len(forms) == 1 else {"anyOf": forms})
-        lists, needed_by = [_array(b.get("required")) for b in branches], any if keyword == "allOf" else all
+        lists = [_array(branch.get("required")) for branch in branches]
+        needed_by = any if keyword == "allOf" else all
         required = required + [name for name in properties if lists and needed_by(name in x for x in lists)]
     return flat | {"properties": properties} | ({"required": required} if required else {})
 
@@ -82,9 +82,8 @@ def normalize_schema(
     if node.get("type") == "array" or "array" in _array(node.get("type")):
         node.setdefault("items", {"anyOf": node["prefixItems"]} if node.get("prefixItems") else {})
     # Kimi wants a choice's type in its branches, and not beside it.
-    inherited = (
-        {"type": node.pop("type")} if strictness == "typed" and {"type", "anyOf"} <= node.keys() else {}
-    )
+    moves_type = strictness == "typed" and {"type", "anyOf"} <= node.keys()
+    inherited = {"type": node.pop("type")} if moves_type else {}
     for key, value in node.items():
         if key in _NAMED_SCHEMAS:
             node[key] = {name: child(each) for name, each in _object(value).items()}
@@ -101,7 +100,7 @@ def normalize_schema(
 
 
 def _plain(node: Json, document: Json) -> Json:
-    """A reference keeps only its type and values, since it can lead back to itself. A choice is its first."""
+    """A `$ref` keeps only its type and values, as it may be recursive. A choice becomes its first branch."""
     first: Any = next((each for key in _CHOICES for each in _array(node.get(key))), {})
     merged = _object(first) | node
     target = _follow(merged, document)
@@ -125,7 +124,7 @@ def _implied_type(node: Json) -> str | None:
 
 
 def _follow(node: Any, document: Json) -> Json:
-    """The node, with what its `$ref` points to in place of that."""
+    """The node, with its `$ref` replaced by the schema that it points to."""
     own, target = dict(_object(node)), document
     for name in str(own.pop("$ref", "#/")).split("/")[1:]:
         target = _object(target.get(name))

@@ -38,12 +38,12 @@ def build_request(route: Route, request: Request) -> WireRequest:
     body |= thinking_fields(route.model, request)
     if takes_betas and has_budget(body):
         headers["anthropic-beta"] = INTERLEAVED_THINKING
-    # Without this, a long argument is held back until it is whole.
+    # Without this, the API holds back a long argument until it is complete.
     eager = {"eager_input_streaming": True} if takes_betas else {}
     tools: list[Json] = [tool | eager for tool in request.declare_tools(route, "input_schema")]
-    if request.searches_itself(route):
+    if request.uses_hosted_search(route):
         tools.append(_WEB_SEARCH)
-    elif schema := request.strict_schema(route):  # A search's citations rule it out.
+    elif schema := request.strict_schema(route):  # Structured output cannot go with search citations.
         body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
     if tools:
         body["tools"] = tools
@@ -69,7 +69,7 @@ def _messages(route: Route, request: Request) -> list[Json]:
             add_turn(turns, "assistant", blocks)
         else:
             add_turn(turns, "user", request.user_content(message, _user_block))
-    # The older marker finds the last request's cache entry even after a step of more than 20 blocks.
+    # A second, older marker finds the last request's cache entry even after a step of over 20 blocks.
     for turn in [turn for turn in turns[-4:] if turn["role"] == "user"]:
         turn["content"][-1] |= _CACHE
     return turns
@@ -83,7 +83,7 @@ def _block(part: AssistantPart, paired: set[str]) -> Json | None:
     if not part.native:
         return None
     if isinstance(part, Reasoning):
-        is_signed = "signature" in part.native  # Else it is a redacted block, which is whole as it is.
+        is_signed = "signature" in part.native  # Otherwise it is a redacted block, sent as it is.
         return {"type": "thinking", "thinking": part.text} | part.native if is_signed else part.native
     link = _server_call_id(part)
     return part.native if link is None or link in paired else None
@@ -102,7 +102,7 @@ def _server_call_id(part: AssistantPart) -> str | None:
 def _paired_server_calls(messages: Sequence[Message]) -> set[str]:
     """The ids of the hosted calls that can be replayed: with their result, or still awaiting it.
 
-    A result can open a later reply than its call, and a cancelled turn or a summary can part the two.
+    A result can arrive in a later reply than its call, and a cancelled turn or a summary can separate them.
     """
     mentions: Counter[str] = Counter()
     awaited: set[str] = set()
@@ -156,7 +156,7 @@ def has_budget(fields: Json) -> bool:
 def _is_adaptive(model: Model) -> bool:
     if "effort" not in model.thinking_controls:
         return False
-    # Opus 4.5 lists efforts beside its budget, yet is not adaptive. It alone stops at `high`.
+    # Opus 4.5 lists efforts beside its budget but is not adaptive. Only its efforts end at `high`.
     return "budget" not in model.thinking_controls or "max" in model.thinking_levels
 
 

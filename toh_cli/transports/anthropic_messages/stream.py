@@ -31,7 +31,7 @@ class MessagesUsage(Shape):
     output_tokens: int | None = None
     output_tokens_details: OutputDetails | None = None
 
-    def over(self, earlier: Usage) -> Usage:
+    def merged_with(self, earlier: Usage) -> Usage:
         """Counts are cumulative, and a later event leaves out those that it does not know."""
         given = (self.input_tokens, self.cache_read_input_tokens, self.cache_creation_input_tokens)
         known = (earlier.input, earlier.cache_read, earlier.cache_write)
@@ -91,21 +91,21 @@ class Reader(StreamReader[MessagesEvent]):
     def start(self) -> None:
         self._started: dict[int, Json] = {}  # The open blocks, as they began.
         self._calls: dict[int, PartBuffer] = {}
-        self._inputs: dict[int, list[str]] = {}  # Of the calls that the server runs itself.
+        self._inputs: dict[int, list[str]] = {}  # The JSON input of the calls that the server runs itself.
 
     def read(self, event: MessagesEvent) -> None:
         match event.type:
             case "content_block_delta" if event.delta:
-                self._grow(event.index, event.delta)
+                self._read_delta(event.index, event.delta)
             case "content_block_start" if event.content_block:
                 self._start(event.index, event.content_block)
             case "content_block_stop":
                 self._stop(event.index)
             case "message_start" if event.message and event.message.usage:
-                self.accumulator.usage = event.message.usage.over(self.accumulator.usage)
+                self.accumulator.usage = event.message.usage.merged_with(self.accumulator.usage)
             case "message_delta":
                 if event.usage:
-                    self.accumulator.usage = event.usage.over(self.accumulator.usage)
+                    self.accumulator.usage = event.usage.merged_with(self.accumulator.usage)
                 if event.delta and event.delta.stop_reason:
                     self.finish_reason = event.delta.stop_reason
                     self.explanation = (event.delta.stop_details or StopDetails()).explanation or ""
@@ -116,7 +116,7 @@ class Reader(StreamReader[MessagesEvent]):
             case "error":
                 raise error_from_payload({"error": event.error})
 
-    def _grow(self, index: int, delta: MessagesDelta) -> None:
+    def _read_delta(self, index: int, delta: MessagesDelta) -> None:
         if delta.text:
             self.accumulator.text(delta.text)
         elif delta.thinking:
@@ -175,7 +175,7 @@ class Reader(StreamReader[MessagesEvent]):
         return Search(self._queries(block.get("tool_use_id")), sources_in(results), block)
 
     def _queries(self, call_id: object) -> tuple[str, ...]:
-        """After a pause, a search's call is in the reply before its result."""
+        """A search's queries. After a pause, its call is in the previous reply."""
         replies = [message for message in self.accumulator.history if isinstance(message, AssistantMessage)]
         for part in (*self.accumulator.parts, *(replies[-1].content if replies else ())):
             match part:

@@ -22,7 +22,7 @@ _CACHE_POINT = {"cachePoint": {"type": "default"}}
 
 def build_request(route: Route, request: Request) -> WireRequest:
     is_claude = route.is_family("claude")
-    # Other families refuse a cache point, and a result's status.
+    # Other families refuse cache points, and a status on a tool result.
     caches = is_claude or route.is_family("nova")
     body: Json = {}
     if max_tokens := claude.output_limit(route.model, request) if is_claude else request.max_tokens:
@@ -46,7 +46,7 @@ def build_request(route: Route, request: Request) -> WireRequest:
 
 
 def _thinking(route: Route, request: Request) -> Json:
-    """Each family has fields of its own. An application profile's id names none; most are Claude."""
+    """Each family has its own fields. An application profile names no family, and is taken for Claude."""
     level = request.thinking
     effort = "low" if level == "minimal" else level
     three_steps = "high" if effort in ("xhigh", "max") else effort

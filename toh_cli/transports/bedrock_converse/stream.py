@@ -23,11 +23,11 @@ _FIXED_SIZES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}  # By header ty
 
 
 class FrameSplitter:
-    """Yields `{"<event type>": <payload>}`, and raises a frame that holds an exception."""
+    """Splits AWS event frames, yielding `{"<event type>": <payload>}`. An exception frame is raised."""
 
     def __init__(self) -> None:
         self._unended: list[bytes] = []
-        self._missing = _PRELUDE.size  # How many more bytes it takes to get any further.
+        self._missing = _PRELUDE.size  # The bytes still needed before parsing can go on.
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
         self._unended.append(chunk)
@@ -49,7 +49,7 @@ class FrameSplitter:
                 raise malformed("a frame is damaged")
             payload_at = start + _PRELUDE.size + headers_length
             headers, payload = data[start + _PRELUDE.size : payload_at], data[payload_at : end - 4]
-            if not (opening := _opening(headers)):
+            if not (opening := _json_prefix(headers)):
                 raise _error(headers, payload)
             yield opening + (payload or b"{}") + b"}"
             start = end
@@ -61,7 +61,7 @@ class FrameSplitter:
 
 
 @lru_cache(maxsize=16)  # Every delta has the same headers.
-def _opening(headers: bytes) -> bytes | None:
+def _json_prefix(headers: bytes) -> bytes | None:
     fields = _parse_headers(headers)
     if fields.get(":message-type", "event") != "event":
         return None
@@ -154,7 +154,7 @@ class Reader(StreamReader[ConverseEvent]):
             if delta.text:
                 self.accumulator.text(delta.text)
             elif delta.reasoning_content:
-                self._reason(delta.reasoning_content)
+                self._read_reasoning(delta.reasoning_content)
             elif delta.tool_use and (call := self._calls.get(block.content_block_index)):
                 self.accumulator.append(call, delta.tool_use.input)
             return
@@ -171,7 +171,7 @@ class Reader(StreamReader[ConverseEvent]):
             self._has_metadata = True
         self.done = self._has_metadata and bool(self.finish_reason)
 
-    def _reason(self, delta: ReasoningContent) -> None:
+    def _read_reasoning(self, delta: ReasoningContent) -> None:
         self.accumulator.reasoning(delta.text)
         block = self.accumulator.reasoning_block()
         native = block.native = block.native or {"signature": ""}

@@ -49,7 +49,7 @@ def _messages(route: Route, request: Request, dialect: Dialect) -> list[Json]:
     if request.system:
         role = "developer" if route.developer_role else "system"
         messages.append({"role": role, "content": request.system})
-    omits_blank = route.is_family("claude", "kimi")  # They refuse a blank block that a gateway passes on.
+    omits_blank = route.is_family("claude", "kimi")  # These refuse blank text, even via a gateway.
     alternates = request.needs_alternating_roles(route)
     for message in request.with_alternating_roles(route) if alternates else request.messages:
         if isinstance(message, ToolResult):
@@ -76,7 +76,7 @@ def _user_block(part: str | RequestImage) -> Json:
 def _assistant(
     message: AssistantMessage, route: Route, reasoning_field: str, filler: str | None, omits_blank: bool
 ) -> Json:
-    """A part's `native` holds the fields that go back as they came; a Reasoning's only names its field."""
+    """A part's `native` holds fields to send back as they came. For Reasoning it only names the field."""
     fields: Json = {"role": "assistant", "content": ""}
     calls, text, reasoning, came_in = [], "", "", ""
     for part in message.content:

@@ -67,10 +67,12 @@ class ChatChunk(Shape):
 
 
 class CallJoiner:
+    """Assembles tool calls from fragments, whose ids and indexes many servers omit or reuse."""
+
     def __init__(self, accumulator: MessageAccumulator) -> None:
         self._accumulator = accumulator
         self._by_id: dict[tuple[int | None, str], PartBuffer] = {}
-        self._by_index: dict[int | None, PartBuffer] = {}  # None gives the latest.
+        self._by_index: dict[int | None, PartBuffer] = {}  # The key None holds the latest call.
         self._labelled: set[str] = set()  # The calls for which the server has given an id.
         self._ends_in_brace: dict[str, bool] = {}  # Spares parsing the arguments at every delta.
 
@@ -108,7 +110,7 @@ class CallJoiner:
         return call.id in self._labelled and call.is_empty and call.name != name
 
     def _continued(self, id: str, index: int | None, name: str, arguments: str) -> PartBuffer | None:
-        """The call that the fragment's labels point to, or None when they open one."""
+        """The call that the fragment continues, going by its id and index. None if it starts a new one."""
         call = self._by_index.get(index)
         if id:
             if known := self._by_id.get((index, id)) or (not name and self._by_id.get((None, id))):
@@ -120,6 +122,7 @@ class CallJoiner:
         return call if call and call.name in ("", name) else None
 
     def _is_second_object(self, call: PartBuffer, arguments: str) -> bool:
+        """Whether `arguments` starts a new JSON object, after the call's arguments are already whole."""
         if not (self._ends_in_brace.get(call.id) and (arguments.startswith('{"') or arguments == "{}")):
             return False
         return ToolCall(call.id, call.name, call.text).parsed_arguments() is not None
@@ -138,7 +141,7 @@ class Reader(StreamReader[ChatChunk]):
     def start(self) -> None:
         self._calls = CallJoiner(self.accumulator)
         self._details: list[tuple[Json, list[str]]] = []  # OpenRouter's entries, each with its text so far.
-        self._to_return: Json = {}
+        self._echoed_fields: Json = {}
         self._refusal = ""
         self._assumed_tag: bool | None = None  # Decided at the first visible text.
 
@@ -155,11 +158,11 @@ class Reader(StreamReader[ChatChunk]):
             if choice.finish_reason:
                 self.finish_reason = choice.finish_reason
             if choice.usage:
-                self._count(choice.usage)
+                self._read_usage(choice.usage)
         elif event.message and isinstance(event.message, str):
             raise error_from_payload({"message": event.message, "code": event.code})
         if counts := event.usage or (event.x_groq and event.x_groq.usage):
-            self._count(counts)
+            self._read_usage(counts)
 
     def read_other(self, data: bytes) -> None:
         if data == b"[DONE]":
@@ -182,21 +185,21 @@ class Reader(StreamReader[ChatChunk]):
         is_cut = self.endings.get(self.finish_reason) == "length"
         self.accumulator.settle_unopened_reasoning(assumed=bool(self._assumed_tag), is_cut=is_cut)
         if self._details:
-            self._to_return["reasoning_details"] = [
+            self._echoed_fields["reasoning_details"] = [
                 entry | {_DETAIL_TEXT[entry["type"]]: "".join(pieces)} if pieces else entry
                 for entry, pieces in self._details
             ]
-        if self._to_return:
-            self.accumulator.add(Opaque(self._to_return))
+        if self._echoed_fields:
+            self.accumulator.add(Opaque(self._echoed_fields))
 
     def _read_delta(self, delta: ChatDelta) -> None:
         # Some gateways send the same reasoning under two names.
         if delta.reasoning_content:
-            self._reason(delta.reasoning_content, "reasoning_content")
+            self._read_reasoning(delta.reasoning_content, "reasoning_content")
         elif delta.reasoning:
-            self._reason(delta.reasoning, "reasoning")
+            self._read_reasoning(delta.reasoning, "reasoning")
         elif delta.reasoning_text:
-            self._reason(delta.reasoning_text, "reasoning_text")
+            self._read_reasoning(delta.reasoning_text, "reasoning_text")
         if delta.reasoning_details:
             shown = delta.reasoning_content or delta.reasoning or delta.reasoning_text
             for entry in delta.reasoning_details:
@@ -218,17 +221,17 @@ class Reader(StreamReader[ChatChunk]):
             self._refusal = (self._refusal + delta.refusal)[:_MAX_REFUSAL_LENGTH]
             self.accumulator.size += len(delta.refusal)
         if delta.reasoning_opaque:
-            self._to_return["reasoning_opaque"] = delta.reasoning_opaque
+            self._echoed_fields["reasoning_opaque"] = delta.reasoning_opaque
         if delta.extra_content:
-            self._to_return["extra_content"] = delta.extra_content
+            self._echoed_fields["extra_content"] = delta.extra_content
 
     def _expects_unopened_reasoning(self) -> bool:
-        """Going by the model's last reply, so that its reasoning shows as such while it streams."""
+        """Judged by the model's last reply, so that reasoning is shown as reasoning while it streams."""
         replies = (each for each in reversed(self.accumulator.history) if isinstance(each, AssistantMessage))
         last = None if self.accumulator.parts else next(replies, None)
         return last is not None and last.origin == self.route.origin and last.content[0].native == UNOPENED
 
-    def _reason(self, text: str, field: str) -> None:
+    def _read_reasoning(self, text: str, field: str) -> None:
         block = self.accumulator.reasoning_block()
         if not block.native:
             block.native = {"field": field}
@@ -239,7 +242,7 @@ class Reader(StreamReader[ChatChunk]):
             if isinstance(thinking := part.thinking, list):
                 thinking = "".join(inner.text or "" for inner in thinking)
             if thinking:
-                self._reason(thinking, "content")
+                self._read_reasoning(thinking, "content")
             self.accumulator.text(part.text or "")
 
     def _read_detail(self, entry: Json, *, show: bool) -> None:
@@ -255,7 +258,7 @@ class Reader(StreamReader[ChatChunk]):
             if show:
                 self.accumulator.reasoning(text)
 
-    def _count(self, counts: OpenAiUsage) -> None:
+    def _read_usage(self, counts: OpenAiUsage) -> None:
         if counts.prompt_tokens or counts.completion_tokens:
             self.accumulator.usage = counts.usage()
         if isinstance(counts.cost, int | float):

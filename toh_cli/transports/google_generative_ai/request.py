@@ -64,7 +64,7 @@ def _contents(request: Request) -> list[Json]:
             add_turn(contents, "user", [{"functionResponse": answer}], key="parts")
         elif isinstance(message, AssistantMessage):
             add_turn(contents, "model", _model_parts(message), key="parts")
-        else:  # Never joined to a step's results, which must have their content to themselves.
+        else:  # Never joined to tool results, which must have a content entry to themselves.
             contents.append({"role": "user", "parts": request.user_content(message, _user_part)})
     return contents
 

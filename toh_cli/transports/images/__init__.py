@@ -40,8 +40,8 @@ _BAD_IMAGE = (
 class ImageSender:
     """Calls `exchange` with the request's images laid out and its `images` filled in.
 
-    It is called again, once, when the provider has lost an upload, and when it refuses an image of an
-    earlier turn. A refused image of this turn is an error.
+    `exchange` is called again if the provider has lost an upload (once only), or refuses an image from an
+    earlier turn. A refused image from this turn is an error.
     """
 
     def __init__(self, route: Route, request: Request, emit: Emit) -> None:
@@ -78,7 +78,7 @@ class ImageSender:
     async def _prepare(self) -> Request:
         images = await self._uploaded() or await self._inline()
         if self._request.purpose == "turn" and (left_out := self._plan.left_out):
-            untold = await asyncio.to_thread(lambda: [slot for slot in left_out if self._is_news(slot)])
+            untold = await asyncio.to_thread(lambda: [slot for slot in left_out if self._is_untold(slot)])
             self._notify(*omission_notices(untold, self._route.model.id))
         return replace(self._request, messages=self._plan.lay_out(), images=images)
 
@@ -128,16 +128,16 @@ class ImageSender:
     def _blamed_ids(self, error: TohError) -> set[str]:
         return {id for id in self._file_ids.values() if has_word(error.detail, id)}
 
-    def _is_news(self, slot: ImageSlot) -> bool:
-        """Whether the user has yet to hear that this image is left out, which is then taken as done."""
+    def _is_untold(self, slot: ImageSlot) -> bool:
+        """Whether the user has yet to be told that this image is left out. Also records them as told."""
         told = self._marker("told", slot, str(slot.outcome))
-        if is_news := not told.exists():
-            with suppress(TohError, OSError):  # It is only said again.
+        if is_untold := not told.exists():
+            with suppress(TohError, OSError):  # At worst the notice is repeated.
                 write_atomically(told, b"")
-        return is_news
+        return is_untold
 
     def _marker(self, kind: str, slot: ImageSlot, detail: str) -> Path:
-        """An empty file. With another model or `detail`, or attached again, an image starts afresh."""
+        """The empty file that records a fact about this attachment, for this session, model and `detail`."""
         context = f"{self._request.session_id}\0{self._route.provider}\0{self._route.model.id}"
         digest = hashlib.sha256(f"{context}\0{slot.anchor}\0{detail}".encode()).hexdigest()
         return derived_folder(slot.image.id) / f"{kind}-{digest}"

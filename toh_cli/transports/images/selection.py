@@ -136,10 +136,10 @@ def limits_for(route: Route) -> ImageLimits:
 
 
 def images_to_offload(sizes: Sequence[int], limits: ImageLimits, max_bytes: int, byte_step: int) -> int:
-    """`sizes` runs from oldest to newest.
+    """How many of the oldest images to leave out. `sizes` runs from oldest to newest.
 
     The excess is rounded up to whole steps. The answer then stays the same while more images arrive,
-    and so does the start of the request, which the provider has cached.
+    and so does the prefix of the request, which the provider has cached.
     """
     excess_images = _round_up(len(sizes) - limits.max_images, limits.count_step)
     excess_bytes = _round_up(sum(sizes) - max_bytes, byte_step)
@@ -215,7 +215,7 @@ class ImagePlan:
             slot.outcome = "offloaded"
 
     def lay_out(self) -> list[Message]:
-        """The conversation with its handles and placeholders, and with images only in user messages."""
+        """The conversation with a caption or placeholder for each image, and images only in user messages."""
         upcoming = iter(self.slots)
         laid_out: list[Message] = []
         # Nothing may come between the results of one step, so their images wait for the last of them.

@@ -1,4 +1,4 @@
-"""From request versions to file ids: each is uploaded once and used until it is about to expire."""
+"""Uploads image versions to the Files API. Each is uploaded once, and used until it is about to expire."""
 
 import asyncio
 import hashlib
@@ -44,7 +44,7 @@ class RemoteFile(Struct, frozen=True):
 
 
 class _UploadResponse(RemoteFile, frozen=True, kw_only=True):
-    """One that lacks any of these fields is not trusted."""
+    """An upload's reply, which is rejected if it lacks any of these fields."""
 
     object: Literal["file"]
     purpose: str
@@ -82,7 +82,7 @@ class UploadIndex:
         return {variant: upload for variant, upload in uploads.items() if upload.expires_at > deadline}
 
     def update(self, added: Mapping[str, Upload], removed: Collection[str] = ()) -> None:
-        """`removed` holds file ids, so that a replacement which another toh has just uploaded stays."""
+        """`removed` holds file ids, not variants, so that another toh's fresh upload of a variant stays."""
         with locked(self._path):
             kept = {variant: each for variant, each in self.usable(0).items() if each.file_id not in removed}
             index = _IndexFile(_INDEX_VERSION, {**kept, **added})
@@ -106,7 +106,7 @@ class Uploads:
         return cls(client, route, await request_headers(client, route, session_id=session_id))
 
     async def file_ids(self, versions: Sequence[ImageVersion]) -> dict[str, str]:
-        """By image id. After a failure, the uploads that came before it stay in the index."""
+        """The file ids, by image id. If an upload fails, the earlier ones stay in the index."""
         known = await self._usable()
         ids = {v.image_id: known[v.variant].file_id for v in versions if v.variant in known}
         for version in versions:

@@ -30,7 +30,7 @@ def build_request(route: Route, request: Request) -> WireRequest:
     if dialect.stores_replies:
         body["store"] = False
         reasons_by_default = request.shows_reasoning and route.model.thinking_levels
-        if reasons_by_default if request.thinking == "omit" else request.thinking != "off":
+        if request.thinking not in ("omit", "off") or (request.thinking == "omit" and reasons_by_default):
             body.setdefault("reasoning", {})["summary"] = "auto"
         if include := _include(route, request, dialect):
             body["include"] = include
@@ -50,7 +50,7 @@ def _include(route: Route, request: Request, dialect: Dialect) -> list[str]:
     include = []
     if route.model.thinking_levels or request.thinking != "omit":  # Other models refuse it.
         include.append("reasoning.encrypted_content")
-    if dialect.lists_sources and request.searches_itself(route):
+    if dialect.lists_sources and request.uses_hosted_search(route):
         include.append("web_search_call.action.sources")
     return include
 
@@ -62,7 +62,7 @@ def _tools(route: Route, request: Request, dialect: Dialect) -> list[Json]:
     ]
     if tools and (name := dialect.tool_namespace):
         tools = [{"type": "namespace", "name": name, "description": "The agent's tools.", "tools": tools}]
-    return [*tools, {"type": "web_search"}] if request.searches_itself(route) else tools
+    return [*tools, {"type": "web_search"}] if request.uses_hosted_search(route) else tools
 
 
 def _input(route: Route, request: Request, dialect: Dialect) -> list[Json]:
@@ -89,14 +89,14 @@ def _input(route: Route, request: Request, dialect: Dialect) -> list[Json]:
 
 
 def _step(content: Sequence[AssistantPart], dialect: Dialect) -> list[Json]:
-    """A part's `native` is its finished item; a call's lacks what the part itself holds."""
-    hollow = [part for part in content if isinstance(part, Reasoning) and not _carries_content(part)]
+    """A part's `native` is its finished item. For a call, it lacks the fields that the part holds."""
+    empty_reasoning = [part for part in content if isinstance(part, Reasoning) and not _carries_content(part)]
     # Where replies can be stored, an item's id is valid only beside the reasoning that led to it.
-    linked = not (dialect.stores_replies and any(part.native for part in hollow))
+    linked = not (dialect.stores_replies and any(part.native for part in empty_reasoning))
     namespace = {"namespace": dialect.tool_namespace} if dialect.tool_namespace else {}
     items: list[Json] = []
     for part in content:
-        native = (part.native if linked and part not in hollow else None) or {}
+        native = (part.native if linked and part not in empty_reasoning else None) or {}
         if isinstance(part, ToolCall):
             call = {"call_id": part.id, "name": part.name, "arguments": part.arguments}
             items.append(namespace | native | {"type": "function_call"} | call)

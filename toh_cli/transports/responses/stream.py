@@ -183,7 +183,7 @@ class Reader(StreamReader[ResponsesEvent]):
             self.accumulator.add(Opaque(item))
 
     def _fill(self, block: PartBuffer, item: Json, *, streamed: bool) -> None:
-        """The finished item is what counts, and all that there is when nothing was streamed."""
+        """The finished item overrides the deltas, and is the only source if nothing was streamed."""
         fields = msgspec.convert(item, OutputItem)
         text = "".join(part.text or "" for part in fields.content or ())
         if block.kind == "call":
@@ -239,7 +239,7 @@ class Reader(StreamReader[ResponsesEvent]):
             if not output.finished and item.get("status") != "in_progress":
                 self._finish(output, item)
             elif output.block and (stored := output.block.native) and item.get("encrypted_content"):
-                # Azure sends it only here.
+                # Azure sends the encrypted reasoning only in the closing list.
                 stored["encrypted_content"] = stored.get("encrypted_content") or item["encrypted_content"]
 
 
