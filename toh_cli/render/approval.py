@@ -33,7 +33,7 @@ _KEYS_BY_WORD = {"yes": "y", "session": "s", "always": "a", "edit": "e", "no": "
 # The "no" of "no, use make" is dropped, but not that of "no new files".
 _REFUSAL = re.compile(r"^(?:n\s|no?(?:[,.:;!]+|$))\s*", re.IGNORECASE)
 
-# The answers to a plan, by what to type for each, and the mode that those which approve it lead to.
+# The answers to a plan, keyed by what to type. `PLAN_MODES` has the mode that each approval switches to.
 PLAN_CHOICES = {
     "y": "Yes, and ask before each edit and command",
     "auto": "Yes, in auto mode",
@@ -108,7 +108,7 @@ def choices_for(approval: ApprovalRequest) -> list[ApprovalChoice]:
     rule = visible(approval.rule, keep="")
     choices = [ApprovalChoice("y", "Yes" if approval.kind == "question" else "Yes, once", allow)]
     if len(rule) > _MAX_SHORT_RULE_LENGTH and approval.rule == f"bash:{approval.subject}" and "*" not in rule:
-        rule = "this exact command"  # Repeated, a long one would crowd out the question.
+        rule = "this exact command"  # Repeating a long command would crowd out the question.
     if rule:
         always = replace(allow, rule=approval.rule)
         short_rule = exact_start(rule, _MAX_SHORT_RULE_LENGTH)
@@ -118,7 +118,7 @@ def choices_for(approval: ApprovalRequest) -> list[ApprovalChoice]:
         if len(rule) <= _MAX_RULE_LENGTH:
             choices.append(ApprovalChoice("a", f"Yes, and always allow {rule}", always))
             choices.append(ApprovalChoice("e", "Yes, but edit that rule first", None))
-        else:  # Spelled out, it would push the question off the screen.
+        else:  # Shown in full, the rule would push the question off the screen.
             choices.append(ApprovalChoice("e", "Yes, and write a rule that always allows it", None))
     if approval.offers_auto:
         choices.append(ApprovalChoice("auto", "Yes, and switch to auto mode", replace(allow, mode="auto")))

@@ -56,7 +56,7 @@ class ToolCallBlock(Block, frozen=True):
     call: ToolCall
     result: ToolResult | None = None
     interrupted: bool = False
-    arriving: int | None = None  # The size of the arguments while they stream; `call` has their start.
+    streamed_size: int | None = None  # Set while the arguments stream; `call` holds only their start.
     output: str = ""  # The end of what a running command has printed.
     steps: tuple[str, ...] = ()  # The calls that a subagent has made.
 
@@ -68,7 +68,7 @@ class ToolCallBlock(Block, frozen=True):
 
     @property
     def is_one_line(self) -> bool:
-        if self._is_users or (is_command(self.call) and "\n" in call_subject(self.call)):
+        if self._is_user_command or (is_command(self.call) and "\n" in call_subject(self.call)):
             return False
         return not self._has_details
 
@@ -76,8 +76,8 @@ class ToolCallBlock(Block, frozen=True):
     def _has_details(self) -> bool:
         if not (result := self.result):
             return bool(self.output or self.steps)
-        prints = is_command(self.call) or result.status != "ok" or self._result_view != "folded"
-        return bool(result.change or result.sources or (prints and result.shown))
+        shows_output = is_command(self.call) or result.status != "ok" or self._result_view != "folded"
+        return bool(result.change or result.sources or (shows_output and result.shown))
 
     @property
     def _result_view(self) -> str:
@@ -89,7 +89,7 @@ class ToolCallBlock(Block, frozen=True):
         return tool_for(self.call.name).result_view == "markdown"
 
     @property
-    def _is_users(self) -> bool:
+    def _is_user_command(self) -> bool:
         return self.call.id.startswith(USER_CALL_PREFIX)
 
     def estimate(self, width: int) -> int:
@@ -98,12 +98,12 @@ class ToolCallBlock(Block, frozen=True):
     def draw(self, width: int, expanded: bool) -> Iterable[Row]:
         mark = _MARKS[self.result.status] if self.result else _STOPPED if self.interrupted else _RUNNING
         subject = call_subject(self.call)
-        if self._is_users:
+        if self._is_user_command:
             yield from _user_command_rows(subject, self._summary(), width)
         elif is_command(self.call):
             yield from _command_rows(mark, self.call.name, subject, self._summary(), width, expanded)
         else:
-            is_whole = expanded and not self._is_markdown  # Then the subject is among the details.
+            is_whole = expanded and not self._is_markdown  # A Markdown subject goes in the details.
             yield from _headline(mark, self.call.name, subject, self._summary(), width, is_whole)
         if expanded or self._has_details:
             yield from self._details(width, expanded)
@@ -115,8 +115,8 @@ class ToolCallBlock(Block, frozen=True):
         if not (result := self.result):
             if self.interrupted:
                 summary += (DOT, Segment("interrupted", WARNING))
-            elif self.arriving and self.arriving >= 1000:
-                summary += (DOT, Segment(format_bytes(self.arriving), MUTED))
+            elif self.streamed_size and self.streamed_size >= 1000:
+                summary += (DOT, Segment(format_bytes(self.streamed_size), MUTED))
             return summary
         if result.status == "denied":
             summary += (DOT, literal(describe_outcome(result), WARNING))
@@ -137,8 +137,8 @@ class ToolCallBlock(Block, frozen=True):
             shown = list(islice(rows, _EXPANDED_ROWS if expanded else _DIFF_ROWS))
             yield from shown
             if following := next(rows, None):
-                whole = sum(row.joiner == "\n" for row in (*shown, following)) - 1
-                hidden = result.diff.rstrip("\n").count("\n") - whole
+                complete_lines = sum(row.joiner == "\n" for row in (*shown, following)) - 1
+                hidden = result.diff.rstrip("\n").count("\n") - complete_lines
                 yield _note_row(f"… {plural(hidden, 'more line')}", width)
         elif result and result.sources:
             yield from _source_rows(result.sources, width, expanded)
@@ -153,7 +153,7 @@ class ToolCallBlock(Block, frozen=True):
                 # A refusal or a tool's error leads with its cause, and a command's output ends with it.
                 yield from wrap([literal(one_line(result.shown, 2 * width - 20), MUTED)], width, _BAR, _BAR)
             else:
-                limit, style = (_USER_OUTPUT_ROWS, PLAIN) if self._is_users else (_OUTPUT_ROWS, MUTED)
+                limit, style = (_USER_OUTPUT_ROWS, PLAIN) if self._is_user_command else (_OUTPUT_ROWS, MUTED)
                 yield from last_lines(result.shown if result else self.output, limit, width, expanded, style)
             if expanded and self._is_markdown:
                 yield from AnswerBlock(call_subject(self.call)).rows(width, expanded)
@@ -195,7 +195,7 @@ def _headline(
 def _command_rows(
     mark: Segment, name: str, command: str, summary: Spans, width: int, expanded: bool
 ) -> Iterator[Row]:
-    """One that does not fit in the headline goes under it."""
+    """A command that does not fit in the headline goes under it."""
     title, room = Segment(one_line(name, 60), STRONG), width - len(INDENT)
     if "\n" not in command and len(command) < room:
         line = [title, Segment(" "), *exact_line(command), *summary]
@@ -215,7 +215,7 @@ def _command_rows(
 
 
 def _user_command_rows(command: str, summary: Spans, width: int) -> list[Row]:
-    """As the prompt that it was typed in."""
+    """A `!command` is drawn like a prompt."""
     spans = [*revealed(command, STRONG), *summary]
     return wrap(spans, width, [Segment("! ", WARNING + STRONG)], words=False, band="prompt")
 
@@ -223,9 +223,7 @@ def _user_command_rows(command: str, summary: Spans, width: int) -> list[Row]:
 def _change_rows(result: ToolResult, width: int) -> Iterator[Row]:
     for change in result.changes:
         if result.more_changes:
-            yield Row(
-                clipped([Segment(one_line(change.path, 500), STRONG)], width - len(INDENT)), [Segment(INDENT)]
-            )
+            yield Row(clipped([Segment(one_line(change.path, 500), STRONG)], width - len(INDENT)), MARGIN)
         yield from diff_rows(change, width)
 
 

@@ -35,7 +35,7 @@ _MAX_HIGHLIGHT_LENGTH = 20_000  # Characters. Lexing more at once would stall th
 
 class DiffLine(NamedTuple):
     sign: str  # "+", "-", " ", or "" for a note
-    number: int  # The old one for a removed line, and else the new one.
+    number: int  # In the old file for a removed line, otherwise in the new file.
     text: str
     counterpart: str | None = None  # The text that it replaces or is replaced by.
 
@@ -113,7 +113,7 @@ def _parse(diff: str) -> Iterator[DiffLine]:
 
 
 def _paired(lines: Iterable[DiffLine]) -> Iterator[DiffLine]:
-    """With their counterparts, where lines were replaced one for one."""
+    """Set each line's `counterpart` where lines were replaced one for one."""
     for changed, group in groupby(lines, key=lambda line: line.sign in ("+", "-")):
         run = list(group)
         half = len(run) // 2

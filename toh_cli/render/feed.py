@@ -1,4 +1,4 @@
-"""Turns events into blocks, for a front end to collect once a frame, and stored messages likewise."""
+"""Turns events and stored messages into blocks. A front end collects the blocks once a frame."""
 
 import asyncio
 import time
@@ -34,13 +34,13 @@ from toh_cli.render.notices import (
     Thinking,
     Thought,
     TurnSummary,
-    reports,
+    attempt_reports,
     user_blocks,
 )
 from toh_cli.render.rows import INDENT, Block
 from toh_cli.sessions.session import Summary
 
-# Seconds between frames, by the events a second that they start at. More frames do not improve a blur.
+# Seconds between frames, keyed by the minimum events a second. Text too fast to read gets fewer frames.
 _FRAME_SECONDS = {1000: 1 / 5, 400: 1 / 10, 0: 1 / 20}
 _MAX_ARGUMENTS_LENGTH = 2000  # Enough to name what a call works on.
 _MAX_OUTPUT_LENGTH = 20_000
@@ -109,7 +109,7 @@ class _DimmedReasoning(_TextRun):
 
 
 class _FoldedReasoning(_TextRun):
-    """It shows its last rows, and ends as one line."""
+    """Shows the last rows of the reasoning as it streams, and one line once it has ended."""
 
     def __init__(self, indent: str) -> None:
         super().__init__(indent)
@@ -145,7 +145,7 @@ class Feed:
         self._committed: list[Block] = []
         self._last: Block | None = None
         self._run: _TextRun | None = None
-        self._attempt_blocks: list[Block] = []  # What a retry discards.
+        self._reply_blocks: list[Block] = []  # The blocks of the current reply, which a retry discards.
         self._held: list[Block] = []  # Notices that wait for the end of the text run.
         self._calls: dict[str, ToolCallBlock] = {}
         self._attempt_rows: dict[int, AttemptRow] = {}
@@ -165,12 +165,12 @@ class Feed:
                 self._end_call(result)
             case events.WebSearched(search):
                 self._end_run()
-                self._commit_attempt([SearchBlock(search)])
+                self._commit_reply([SearchBlock(search)])
             case events.StepStarted() | events.StepFinished():
                 self._end_run()
-                self._attempt_blocks, self._compacting = [], False
+                self._reply_blocks, self._compacting = [], False
             case events.Retrying():
-                self._discard_attempt(event)
+                self._discard_reply(event)
             case events.AttemptUpdated(attempt, call):
                 self._attempt_rows[attempt.n] = AttemptRow(attempt, call, gap=attempt.n == 1)
                 if all(row.attempt.has_ended for row in self._attempt_rows.values()):
@@ -190,7 +190,7 @@ class Feed:
                 self._finish(event)
 
     def add(self, *blocks: Block) -> None:
-        """Add blocks that are not the model's. They never land in the middle of its text."""
+        """Add blocks that are not the model's. They are held back while its text is streaming."""
         if self._run:
             self._held += blocks
         else:
@@ -200,7 +200,7 @@ class Feed:
         """Commit all that is live."""
         self._end_run()
         self._commit(replace(block, interrupted=True) for block in self._calls.values())
-        self._calls, self._attempt_blocks, self._compacting = {}, [], False
+        self._calls, self._reply_blocks, self._compacting = {}, [], False
 
     def take(self) -> FeedUpdate:
         self._advance()
@@ -220,16 +220,16 @@ class Feed:
             self._last = adjust_gap(block, self._last)
             self._committed.append(self._last)
 
-    def _commit_attempt(self, blocks: Sequence[Block]) -> None:
+    def _commit_reply(self, blocks: Sequence[Block]) -> None:
         self._commit(blocks)
-        self._attempt_blocks += blocks
+        self._reply_blocks += blocks
 
     def _remove(self, blocks: list[Block]) -> None:
         gone = set(map(id, blocks))
         untaken = set(map(id, self._committed))
         self._removed += [block for block in blocks if id(block) not in untaken]
         self._committed = [block for block in self._committed if id(block) not in gone]
-        self._attempt_blocks = [block for block in self._attempt_blocks if id(block) not in gone]
+        self._reply_blocks = [block for block in self._reply_blocks if id(block) not in gone]
 
     def _run_of(self, kind: type[_TextRun], indent: str) -> _TextRun:
         if not self._run or type(self._run) is not kind:
@@ -241,7 +241,7 @@ class Feed:
         if self._run and self._run.deltas:
             blocks = self._run.advance()
             self._run.committed += blocks
-            self._commit_attempt(blocks)
+            self._commit_reply(blocks)
 
     def _end_run(self) -> None:
         if not (run := self._run):
@@ -250,9 +250,9 @@ class Feed:
         # A link can be defined after its use, so such a text is parsed again.
         if type(run) is _TextRun and not self._append_only and link_definitions(text := "".join(run.parsed)):
             self._remove(run.committed)
-            self._commit_attempt(parse_markdown(text, self._indent))
+            self._commit_reply(parse_markdown(text, self._indent))
         else:
-            self._commit_attempt(run.finish())
+            self._commit_reply(run.finish())
         self._commit(self._held)
         self._run, self._held = None, []
 
@@ -261,12 +261,12 @@ class Feed:
         block = self._calls.get(call_id)
         match event:
             case events.ToolCallDelta(name=name, delta=delta):
-                arguments, size = (block.call.arguments, block.arriving or 0) if block else ("", 0)
+                arguments, size = (block.call.arguments, block.streamed_size or 0) if block else ("", 0)
                 call = ToolCall(call_id, name, (arguments + delta)[:_MAX_ARGUMENTS_LENGTH])
-                self._calls[call_id] = ToolCallBlock(call, arriving=size + len(delta))
+                self._calls[call_id] = ToolCallBlock(call, streamed_size=size + len(delta))
             case events.ToolCallStarted(call):
                 # A transport may have renamed the calls whose arguments it streamed.
-                self._calls = {key: known for key, known in self._calls.items() if known.arriving is None}
+                self._calls = {key: each for key, each in self._calls.items() if each.streamed_size is None}
                 self._calls[call_id] = ToolCallBlock(call)
             case events.ToolCallProgress(text=text) if block:
                 self._calls[call_id] = replace(block, output=(block.output + text)[-_MAX_OUTPUT_LENGTH:])
@@ -278,23 +278,23 @@ class Feed:
         self._commit([replace(block, result=result, output="")])
         self._commit(ImageBlock(image, gap=False) for image in result.images)
 
-    def _discard_attempt(self, retry: events.Retrying) -> None:
+    def _discard_reply(self, retry: events.Retrying) -> None:
         self._end_run()
-        self._calls = {key: block for key, block in self._calls.items() if block.arriving is None}
+        self._calls = {key: block for key, block in self._calls.items() if block.streamed_size is None}
         if not self._append_only:
-            self._remove(self._attempt_blocks)
-            self._commit_attempt([NoticeBlock(f"Retry {retry.attempt} · {retry.error.message}", "↻")])
+            self._remove(self._reply_blocks)
+            self._commit_reply([NoticeBlock(f"Retry {retry.attempt} · {retry.error.message}", "↻")])
             return
         wait = f" in {format_seconds(retry.delay)}" if retry.delay >= 0.05 else ""
         text = f"Retry {retry.attempt}{wait} · {retry.error.message}"
-        discarded = "\nThe unfinished reply above is discarded." if self._attempt_blocks else ""
+        discarded = "\nThe unfinished reply above is discarded." if self._reply_blocks else ""
         self._commit([NoticeBlock(text + discarded, "↻", gap=bool(discarded) or retry.attempt == 1)])
-        self._attempt_blocks = []
+        self._reply_blocks = []
 
     def _finish(self, turn: events.TurnResult) -> None:
         self.end_turn()
         if turn.has_only_failed_attempts:
-            self.add(*reports(turn.attempts, is_whole=self._append_only))
+            self.add(*attempt_reports(turn.attempts, is_whole=self._append_only))
         if (error := turn.exception) and not self._append_only:
             is_aborted = error.reason == "ABORTED"
             self.add(NoticeBlock("Interrupted", "⊘") if is_aborted else ErrorBlock(error, self._retry_key))
@@ -304,7 +304,7 @@ class Feed:
 
 
 def blocks_of(messages: Iterable[Message | Summary], indent: str = INDENT) -> list[Block]:
-    """Those of a stored conversation. Nothing is parsed until it is drawn."""
+    """The blocks of a stored conversation. Nothing is parsed until it is drawn."""
     blocks: list[Block] = []
     for step in steps_of(filter(is_shown, messages)):
         for block in _step_blocks(step, indent):

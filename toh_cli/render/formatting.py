@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from toh_cli.core.events import CheckResult
     from toh_cli.tools.tool import Tool
 
+# A JSON field with a string value, whose closing quote may not have arrived yet.
 _STRING_FIELD = r'"(\w+)"\s*:\s*"((?:[^"\\]|\\u[0-9a-fA-F]{4}|\\[^u])*)'
 
 
@@ -88,7 +89,7 @@ def is_command(call: ToolCall) -> bool:
 
 
 def exact_subject(call: ToolCall) -> str:
-    """Whole and printable, for where tabs and line breaks can stay as they are."""
+    """The call's whole subject, with hidden characters escaped. Tabs and line breaks stay."""
     return visible(call_subject(call), keep="\t\n")
 
 
@@ -101,12 +102,12 @@ def describe_outcome(result: ToolResult | None) -> str:
 
 
 def call_subject(call: ToolCall) -> str:
-    """What the call works on, as far as its arguments have arrived. It is not yet printable."""
+    """What the call works on, as far as its arguments have arrived. The text is not sanitised."""
     return tool_for(call.name).subject(call.parsed_arguments() or _strings_so_far(call.arguments))
 
 
 def tool_for(name: str) -> type[Tool[Any]]:
-    """The class that says how a call is shown. A chat with no calls yet opens without loading the tools."""
+    """The class that says how a call is shown. The import is late, to keep the tools out of start-up."""
     from toh_cli.tools.registry import tool_class
 
     return tool_class(name)
@@ -127,7 +128,7 @@ def caption(image: Image) -> str:
 
 
 def data_url(image: Image) -> str | None:
-    """None if it is no longer stored."""
+    """None if the image is no longer stored."""
     import base64
 
     from toh_cli.images.store import ImageLost, load_image
@@ -139,7 +140,7 @@ def data_url(image: Image) -> str | None:
 
 
 def fenced(text: str, language: str = "text") -> str:
-    """As a Markdown code block, which nothing in it can close."""
+    """`text` in a Markdown code block, with a fence that nothing in the text can close."""
     text = printable(text).strip("\n")
     fence = backticks_around(text, at_least=3)
     return f"{fence}{language}\n{text}\n{fence}"

@@ -23,7 +23,7 @@ from toh_cli.sessions.session import Session, Summary
 
 class Step(NamedTuple):
     message: UserMessage | AssistantMessage | Summary
-    results: list[ToolResult]  # Of a reply's calls. Another reply may use the same call ids.
+    results: list[ToolResult]  # Kept with their reply, since another reply may reuse the call ids.
 
 
 class Call(Struct, frozen=True):
@@ -39,7 +39,7 @@ Part = Text | Reasoning | Search | Image | Note | Call | Interruption
 
 
 class Section(NamedTuple):
-    """A prompt, a summary, or all that one model did between two of those."""
+    """A prompt, a summary, or an unbroken run of one model's replies."""
 
     kind: Literal["prompt", "reply", "summary"]
     title: str
@@ -60,7 +60,7 @@ def steps_of(messages: Iterable[Message | Summary]) -> Iterator[Step]:
 
 
 def sections(messages: Iterable[Message | Summary]) -> Iterator[Section]:
-    """They are read as needed, so use up the parts of one before taking the next."""
+    """Sections are lazy, so consume the parts of one before taking the next."""
     for model, steps in groupby(steps_of(filter(is_shown, messages)), lambda step: model_of(step.message)):
         if model:
             yield Section("reply", model, chain.from_iterable(map(parts_of, steps)))
@@ -73,7 +73,7 @@ def sections(messages: Iterable[Message | Summary]) -> Iterator[Section]:
 
 
 def recent_messages(session: Session) -> Iterable[Message]:
-    """They end with the last reply. The log is read only if a summary has replaced that."""
+    """Messages that include the last reply. The log is read only if a summary has replaced that reply."""
     has_reply = any(isinstance(message, AssistantMessage) for message in session.context)
     return session.history() if session.inherited and not has_reply else session.context
 
@@ -110,10 +110,10 @@ def is_shown(message: Message | Summary) -> bool:
 
 
 def model_of(message: Message | Summary) -> str:
-    """Empty unless it is a reply."""
-    return (
-        f"{message.origin.provider}/{message.origin.model}" if isinstance(message, AssistantMessage) else ""
-    )
+    """`PROVIDER/MODEL` for a reply, and empty for any other message."""
+    if not isinstance(message, AssistantMessage):
+        return ""
+    return f"{message.origin.provider}/{message.origin.model}"
 
 
 def _reply_parts(reply: AssistantMessage, results: dict[str, ToolResult]) -> Iterator[Part]:
@@ -132,7 +132,7 @@ def _reply_parts(reply: AssistantMessage, results: dict[str, ToolResult]) -> Ite
 
 
 def _joined(content: Sequence[object]) -> list[object]:
-    """With neighbouring texts as one: a provider may split a sentence at a citation."""
+    """Merge neighbouring texts, since a provider may split a sentence at a citation."""
     parts: list[object] = []
     for part in content:
         last = parts[-1] if parts else None
@@ -146,9 +146,10 @@ def _joined(content: Sequence[object]) -> list[object]:
 
 
 def _as_it_ran(call: ToolCall, result: ToolResult | None) -> ToolCall:
-    """The log keeps the model's own spelling. The result tells an alias from the user's tool of that name."""
-    from toh_cli.tools.aliases import forwarded  # A chat with no calls opens without the tools.
+    """Resolve an alias in the logged call, unless the result shows that the user's tool of that name ran."""
+    from toh_cli.tools.aliases import forwarded  # Late, to keep the tools out of start-up.
     from toh_cli.tools.registry import respell_builtin
 
-    respelled = respell_builtin(call := forwarded(call))
+    call = forwarded(call)
+    respelled = respell_builtin(call)
     return call if result and result.name != respelled.name else respelled

@@ -100,7 +100,7 @@ class PromptBlock(Block, frozen=True):
 
 
 class NoticeBlock(Block, frozen=True):
-    """A line from toh itself. One with a mark calls for attention."""
+    """A line from toh itself. A `mark` draws attention to it."""
 
     content: str
     mark: Literal["", "!", "↻", "⊘"] = ""
@@ -253,7 +253,7 @@ def _dimmed(row: Row) -> Row:
 
 class AttemptRow(Block, frozen=True):
     attempt: AttemptResult
-    call: ToolCall | None = None  # The one that is running.
+    call: ToolCall | None = None  # The call that the attempt is running.
 
     @property
     def content(self) -> str:
@@ -287,18 +287,16 @@ class AttemptReport(Block, frozen=True):
         attempt, expanded = self.attempt, expanded or self.is_whole
         summary = attempt.error or f"It was {attempt.status}."
         yield from wrap([Segment(f"attempt {attempt.n} ", STRONG), literal(summary, MUTED)], width, MARGIN)
-        rows = [
-            row for change in _changes(attempt) for row in Diff(change, has_heading=True).draw(width, True)
-        ]
+        diffs = (Diff(change, has_heading=True) for change in _changes(attempt))
+        rows = [row for diff in diffs for row in diff.draw(width, True)]
         yield from rows if expanded else rows[:_DIFF_ROWS]
         if not rows or (len(rows) > _DIFF_ROWS and not expanded):
-            yield from wrap(
-                [Segment("… /attempts shows all" if rows else "no changes", MUTED)], width, MARGIN
-            )
+            note = "… /attempts shows all" if rows else "no changes"
+            yield from wrap([Segment(note, MUTED)], width, MARGIN)
         yield from last_lines(attempt.failure, _FAILURE_ROWS, width, expanded)
 
 
-def reports(attempts: Sequence[AttemptResult], *, is_whole: bool) -> list[Block]:
+def attempt_reports(attempts: Sequence[AttemptResult], *, is_whole: bool) -> list[Block]:
     return [AttemptReport(attempt, is_whole) for attempt in attempts]
 
 
@@ -308,11 +306,13 @@ def _changes(attempt: AttemptResult) -> Iterator[FileChange]:
 
 
 def is_foldable(block: Block) -> bool:
-    """Never what can change something, a failure or a denial, nor a read that shows a picture."""
+    """Reasoning and successful reads fold. Changes, failures, denials and images stay in view."""
     return isinstance(block, Thought) or _kind(block) in ("read", "search", "fetch", "command")
 
 
 class Fold(Block, frozen=True):
+    """One line that stands for a turn's foldable blocks."""
+
     members: tuple[Block, ...]
 
     def draw(self, width: int, expanded: bool) -> Iterable[Row]:
@@ -335,7 +335,7 @@ class Fold(Block, frozen=True):
 
 
 def _kind(block: Block) -> str:
-    """Of a search or a call that went well. Empty for any other block."""
+    """The kind of a search or of a successful call. Empty for any other block."""
     match block:
         case ToolCallBlock(call) if call.id.startswith(USER_CALL_PREFIX):
             return ""

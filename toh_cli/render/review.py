@@ -12,6 +12,7 @@ from toh_cli.render.markdown.blocks import inline_spans
 from toh_cli.render.rows import (
     ACCENT,
     BAD,
+    DOT,
     INDENT,
     MARGIN,
     MUTED,
@@ -41,7 +42,7 @@ class FindingBlock(Block, frozen=True):
     def draw(self, width: int, expanded: bool) -> Iterable[Row]:
         finding, style = self.finding, _STYLES[self.finding.severity]
         yield from wrap(inline_spans(title_of(finding), STRONG), width, [Segment("● ", style)])
-        place = [Segment(finding.severity, style), Segment(" · ", MUTED), literal(place_of(finding), ACCENT)]
+        place = [Segment(finding.severity, style), DOT, literal(place_of(finding), ACCENT)]
         yield from wrap(place, width, MARGIN)
         yield from rows_of(parse_markdown(finding.body, INDENT), width)
 
@@ -59,7 +60,7 @@ def place_of(finding: Finding) -> str:
 
 
 def format_finding(finding: Finding) -> str:
-    """It starts as a compiler's message does, so that an editor can jump to it."""
+    """Starts with `path:line:` like a compiler's message, so that an editor can jump to it."""
     body = "".join(f"\n{INDENT}{line}".rstrip(" ") for line in printable(finding.body).strip().splitlines())
     return f"{place_of(finding)}: {finding.severity}: {title_of(finding)}{body}"
 

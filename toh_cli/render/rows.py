@@ -56,7 +56,7 @@ class Row(Struct, frozen=True, gc=False):
 
     @property
     def spans(self) -> Spans:
-        """As it looks where no band can be drawn: the text of a changed line takes the band's colour."""
+        """The row for where no band can be drawn: a changed line's text takes the band's colour."""
         if tint := TINTS.get(self.band):
             return (*self.margin, *highlighted(self.body, ((0, len(text_of(self.body)), tint),)))
         return (*self.margin, *self.body)
@@ -73,7 +73,7 @@ class Block(Struct, frozen=True, kw_only=True):
 
     @property
     def content(self) -> str:
-        """All that it can show, cheaply and roughly: enough to search it and to guess its height."""
+        """The block's text, cheap and approximate: enough to search it and to guess its height."""
         return ""
 
     def estimate(self, width: int) -> int:
@@ -106,7 +106,7 @@ def segments_of(rows: Iterable[Row]) -> Iterator[Segment]:
 
 
 def literal(text: str, style: Style = PLAIN) -> Segment:
-    """Outside text as a span."""
+    """Untrusted text as a span, without control characters."""
     return Segment(printable(text).expandtabs(4), style)
 
 
@@ -223,11 +223,12 @@ def _fit(text: str, start: int, stop: int, room: int) -> int:
 
 
 def revealed(text: str, style: Style = PLAIN) -> Spans:
+    """`text` with its hidden characters escaped and highlighted."""
     return [Segment(run, _HIDDEN if is_hidden else style) for run, is_hidden in escaped_runs(text)]
 
 
 def exact_line(line: str, style: Style = PLAIN) -> Spans:
-    """Spaces at its end are marked too: after a backslash they change what a shell does."""
+    """Trailing spaces are marked too: after a backslash they change what a shell does."""
     text = line.rstrip(" ")
     return [*revealed(text, style), *([Segment(line[len(text) :], _HIDDEN)] if text != line else ())]
 

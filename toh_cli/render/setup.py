@@ -72,7 +72,7 @@ def context_window_text(model: Model) -> str:
 
 
 def guess_remark(model: Model) -> str:
-    """To follow the size of its window, where there is room for more than a `?`."""
+    """Follows a context window's size, where there is room for more than a `?`."""
     return " (a guess)" if model.window_is_guess else ""
 
 
@@ -166,7 +166,8 @@ class InventoryBlock(Block, frozen=True):
         if not self.items:
             yield from wrap([literal(self.empty)], width, MARGIN)
         for number, (heading, items) in enumerate(by_kind(self.items).items()):
-            yield from [Row()] if number else ()
+            if number:
+                yield Row()
             yield from wrap([Segment(heading, STRONG)], width, MARGIN)
             for item in items:
                 mark, style = STATE_MARKS[item.state]
@@ -179,7 +180,7 @@ class InventoryBlock(Block, frozen=True):
 
 
 def by_kind(items: Iterable[Item]) -> dict[str, list[Item]]:
-    """By heading."""
+    """The items, grouped under the heading of their kind."""
     groups: dict[Kind, list[Item]] = {kind: [] for kind in NOUNS}
     for item in items:
         groups[item.kind].append(item)
@@ -190,4 +191,5 @@ def remarks(item: Item) -> str:
     """The state unless it is loaded, the reason, and the fields that toh ignores."""
     state = {"loaded": "", "skipped": "skipped", "untrusted": "waiting for trust"}[item.state]
     ignored = f"ignores {', '.join(item.ignored)}" if item.ignored else ""
-    return "; ".join(filter(None, (": ".join(filter(None, (state, item.reason))), ignored)))
+    status = ": ".join(filter(None, (state, item.reason)))
+    return "; ".join(filter(None, (status, ignored)))

@@ -1,6 +1,6 @@
-"""A stored conversation as a document to keep or to share. Each is made piece by piece, from the log.
+"""Exports a stored conversation, streaming it from the log.
 
-Those for programs are here: toh's own JSON, and the Agent Trajectory Interchange Format, which Harbor reads.
+This module writes toh's own JSON, and the Agent Trajectory Interchange Format (ATIF), which Harbor reads.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -58,21 +58,21 @@ def save_export(
 def export_session(
     session: Session, format: Format, redactor: Redactor, branch: str | None = None
 ) -> Iterator[bytes]:
-    """One branch, with the messages that a summary has replaced."""
-    about = _about(session, redactor, branch)
+    """Export one branch, including the messages that a summary has replaced."""
+    metadata = _metadata(session, redactor, branch)
     # Keys are masked first, since escaping or highlighting could break one up.
     messages = map(redactor.redact_content, session.transcript(branch))
     if format == "json":
-        return _json(about, messages)
+        return _json(metadata, messages)
     if format == "atif":
         return _trajectory(session, redactor, messages)
     from toh_cli.render.export import html, markdown
 
     render = html.render if format == "html" else markdown.render
-    return map(str.encode, render(about["title"], " · ".join(_details(about)), sections(messages)))
+    return map(str.encode, render(metadata["title"], " · ".join(_details(metadata)), sections(messages)))
 
 
-def _about(session: Session, redactor: Redactor, branch: str | None) -> Json:
+def _metadata(session: Session, redactor: Redactor, branch: str | None) -> Json:
     """The fields that the JSON export starts with."""
     tree = session.tree()
     others = [turn.id for turn in tree.other_branches() if turn.id != branch]
@@ -96,17 +96,18 @@ def _about(session: Session, redactor: Redactor, branch: str | None) -> Json:
     }
 
 
-def _details(about: Json) -> Iterator[str]:
-    yield f"toh session {about['id']}"
-    yield f"{about['created']:%Y-%m-%d %H:%M} UTC"
-    yield f"{format_tokens(about['usage'].prompt)} tokens in, {format_tokens(about['usage'].output)} out"
-    if about["cost_usd"] is not None:
-        yield format_cost(about["cost_usd"], about["cost_is_estimate"])
-    if about["other_branches"]:
-        yield f"other branches: {', '.join(about['other_branches'])}"
+def _details(metadata: Json) -> Iterator[str]:
+    yield f"toh session {metadata['id']}"
+    yield f"{metadata['created']:%Y-%m-%d %H:%M} UTC"
+    usage = metadata["usage"]
+    yield f"{format_tokens(usage.prompt)} tokens in, {format_tokens(usage.output)} out"
+    if metadata["cost_usd"] is not None:
+        yield format_cost(metadata["cost_usd"], metadata["cost_is_estimate"])
+    if metadata["other_branches"]:
+        yield f"other branches: {', '.join(metadata['other_branches'])}"
 
 
-def _json(about: Json, messages: Iterable[Message | Summary]) -> Iterator[bytes]:
+def _json(metadata: Json, messages: Iterable[Message | Summary]) -> Iterator[bytes]:
     images: dict[str, Image] = {}
     summaries: list[Json] = []
 
@@ -121,7 +122,7 @@ def _json(about: Json, messages: Iterable[Message | Summary]) -> Iterator[bytes]
     def ending() -> Json:
         return {"summaries": summaries, "images": {id: data_url(each) for id, each in images.items()}}
 
-    return _json_around(about, "messages", records(), ending)
+    return _stream_json(metadata, "messages", records(), ending)
 
 
 def _public(message: Message) -> Json:
@@ -141,7 +142,7 @@ def _trajectory(
 ) -> Iterator[bytes]:
     model = session.selection.reference if session.selection else None
     system = redactor.redact(session.system_prompt.system) if session.system_prompt else ""
-    about = {
+    metadata = {
         "schema_version": _ATIF_VERSION,
         "session_id": session.id,
         "agent": {"name": "toh", "version": __version__, "model_name": model},
@@ -151,7 +152,7 @@ def _trajectory(
     totals = {f"total_{name}": value for name, value in _metrics(session.usage, session.cost).items()}
     totals |= {"extra": {"cost_is_estimate": True}} if session.cost_is_estimate else {}
     numbered = ({"step_id": number, **step} for number, step in enumerate(steps, 1))
-    return _json_around(about, "steps", numbered, lambda: {"final_metrics": totals})
+    return _stream_json(metadata, "steps", numbered, lambda: {"final_metrics": totals})
 
 
 def _atif_step(step: Step) -> Json:
@@ -190,7 +191,7 @@ def _atif_call(call: ToolCall) -> Json:
 
 
 def _metrics(usage: Usage, cost: float | None) -> Json:
-    """Here, unlike in toh's own counts, the prompt's tokens include the cached ones."""
+    """In ATIF, unlike in toh's own counts, prompt tokens include the cached ones."""
     return {
         "prompt_tokens": usage.prompt,
         "completion_tokens": usage.output,
@@ -205,10 +206,10 @@ def _as_text(parts: Iterable[UserPart]) -> str:
     )
 
 
-def _json_around(
+def _stream_json(
     before: Json, name: str, items: Iterable[Json], after: Callable[[], Json]
 ) -> Iterator[bytes]:
-    """An indented object with one long list, of which only an item at a time is in memory."""
+    """An indented object with one long list, holding one item at a time in memory."""
 
     def indented(value: Json) -> bytes:
         return printable_json(msgspec.json.format(encode_json(value)))

@@ -1,4 +1,4 @@
-"""The HTML export: one page with no script, which its own policy keeps from fetching anything."""
+"""The HTML export: one page with no script, and a content security policy that forbids any fetch."""
 
 import base64
 import hashlib
@@ -66,7 +66,7 @@ class _Renderer(RendererHTML):
 
 
 def _highlighted(code: str, language: str, _: str) -> str:
-    """An empty string has the parser escape the code itself."""
+    """Returning an empty string tells the parser to escape the code itself."""
     try:
         lexer = get_lexer_by_name(language, stripnl=False)
     except ClassNotFound:
@@ -126,9 +126,8 @@ def _call(call: ToolCall, result: ToolResult | None) -> str:
         summary += f'<span class="good">+{added}</span> <span class="bad">−{removed}</span>'
         return _folded(summary, _diff(result.diff), unfolded=result.diff.count("\n") <= _MAX_OPEN_DIFF_LINES)
     if ending := describe_outcome(result):
-        summary += (
-            f'<span class="{"good" if result and result.status == "ok" else "bad"}">{_text(ending)}</span>'
-        )
+        css_class = "good" if result and result.status == "ok" else "bad"
+        summary += f'<span class="{css_class}">{_text(ending)}</span>'
     whole_subject = "" if one_line(subject, _SUBJECT_WIDTH) == subject else _preformatted(subject)
     return _folded(summary, whole_subject + _preformatted((result and result.shown) or "No output."))
 

@@ -1,4 +1,4 @@
-"""The Markdown export. It holds no HTML, and no message can reach into the next."""
+"""The Markdown export. It holds no HTML, and no message's markup can affect another message."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -12,10 +12,11 @@ from toh_cli.core.text import printable
 from toh_cli.render.formatting import backticks_around, caption, describe_outcome, exact_subject, fenced
 from toh_cli.render.history import Call, Interruption, Part, Section
 
+# What could start inline markup. An underscore inside a word cannot.
 _SYNTAX = re.compile(r"[\\`*\[\]<&#~]|(?<![^\W_])_|_(?![^\W_])")
-_HARMLESS_LINK = re.compile(r"https?:|mailto:|(?![a-z][a-z0-9+.-]*:)", re.IGNORECASE)
+_HARMLESS_LINK = re.compile(r"https?:|mailto:|(?![a-z][a-z0-9+.-]*:)", re.IGNORECASE)  # Or no scheme at all.
 _MAX_INLINE_LENGTH = 100
-_MAX_DEPTH = 16  # The parser stops reading a little below this, and other renderers do not.
+_MAX_DEPTH = 16  # markdown-it stops parsing a little deeper than this, but other renderers go on.
 
 
 class _PermissiveParser(MarkdownIt):
@@ -72,7 +73,7 @@ def _call(call: ToolCall, result: ToolResult | None) -> Iterator[str]:
 def _prose(text: str) -> str:
     """The text as it was written, or in a fence if a renderer could act on any of it."""
     text = printable(text).strip("\n")
-    definitions: dict[str, Any] = {}  # They would apply to every other message too.
+    definitions: dict[str, Any] = {}  # Link definitions would apply to every other message too.
     tokens = _parser.parse(f"{text}\n\n***", definitions)
     # An indented start would join a list before it, and an open fence swallows the rule after it.
     stands_alone = not text[:1].isspace() and tokens[-1].type == "hr"

@@ -53,10 +53,10 @@ class _Container(NamedTuple):
     """An open list item or quote."""
 
     mark: str  # Drawn beside its first row.
-    indent: int = 0  # The columns that an item's further lines begin with; none for a quote.
+    indent: int = 0  # The indentation of a list item's later lines; 0 for a quote.
 
     @property
-    def beside(self) -> str:
+    def continuation(self) -> str:
         return " " * len(self.mark) if self.indent else _BAR
 
 
@@ -121,7 +121,7 @@ class BlockParser:
         return len(self._containers), line
 
     def _redefine_paragraph(self, line: str) -> bool:
-        """Take a line of dashes, which makes a heading or a table of the text above it."""
+        """Whether `line` underlines the open paragraph, which then becomes a heading or a table."""
         paragraph = self._open
         if not isinstance(paragraph, Paragraph):
             return False
@@ -179,7 +179,7 @@ class BlockParser:
     def _add_text(self, line: str, depth: int) -> None:
         inside = depth == len(self._containers)
         match self._open:
-            case Paragraph(content=source) as paragraph:  # It continues even without its containers' markup.
+            case Paragraph(content=source) as paragraph:  # CommonMark's lazy continuation.
                 if len(source) < _MAX_PARAGRAPH_LENGTH:
                     self._open = replace(paragraph, content=f"{source}\n{line.lstrip()}")
                 else:
@@ -223,11 +223,11 @@ class BlockParser:
         self._marked = min(self._marked, depth)
 
     def _position(self) -> dict[str, Any]:
-        """The fields that put a new block in its containers, whose marks then count as drawn."""
+        """The fields that place a new block in its containers. Their marks then count as drawn."""
         old, new = self._containers[: self._marked], self._containers[self._marked :]
-        above = self._indent + "".join([container.beside for container in old])
+        above = self._indent + "".join([container.continuation for container in old])
         first = above + "".join([container.mark for container in new])
-        rest = above + "".join([container.beside for container in new])
+        rest = above + "".join([container.continuation for container in new])
         gap = self._after_blank or not any(container.indent for container in self._containers)
         self._marked, self._after_blank = len(self._containers), False
         return {"gap": gap, "margin": Margin(first, rest, above), "links": self._links}
@@ -263,9 +263,9 @@ class MarkdownStream:
         """Add text. Returns the blocks that it sealed, which nothing later can change."""
         *lines, unfinished = (self._unfinished + text).split("\n")
         for line in lines:
-            self._add(self._parser, self._shortened(line))
+            self._add(self._parser, self._feed_overlong(line))
             self._overflowing = False
-        self._unfinished = self._shortened(unfinished)
+        self._unfinished = self._feed_overlong(unfinished)
         sealed, self._parser.sealed = self._parser.sealed, []
         return sealed
 
@@ -274,7 +274,7 @@ class MarkdownStream:
         line = "" if _UNDECIDED.fullmatch(self._unfinished) else self._unfinished
         blocks = self._ended_with(line)
         if line and blocks and isinstance(last := blocks[-1], Paragraph):
-            blocks[-1] = replace(last, content=_closed(last.content))
+            blocks[-1] = replace(last, content=_close_open_markup(last.content))
         return blocks
 
     def finish(self) -> list[Leaf]:
@@ -289,8 +289,8 @@ class MarkdownStream:
         trial.seal()
         return trial.sealed
 
-    def _shortened(self, line: str) -> str:
-        """Hand over the start of a very long line, ending at a sentence if possible, and return the rest."""
+    def _feed_overlong(self, line: str) -> str:
+        """Feed the parser the start of a very long line, cut at a sentence if possible. Returns the rest."""
         start = 0
         while len(line) - start > _MAX_LINE_LENGTH:
             limit = start + _MAX_LINE_LENGTH
@@ -307,7 +307,7 @@ class MarkdownStream:
             parser.add_line(printable(line))
 
 
-def _closed(source: str) -> str:
+def _close_open_markup(source: str) -> str:
     """`source` with its unfinished code span or bold text closed, so that their markup does not flash."""
     pieces = source.split("`")
     if len(pieces) % 2 == 0:
@@ -326,7 +326,7 @@ def parse_markdown(text: str, indent: str = "") -> list[Leaf]:
 
 
 def plain_text(markdown: str) -> str:
-    """Its words on one line, without their markup."""
+    """The words of `markdown` on one line, without markup."""
     texts = (
         leaf.content if isinstance(leaf, Code) else text_of(inline_spans(leaf.content))
         for leaf in parse_markdown(markdown)
@@ -341,7 +341,7 @@ class AnswerBlock(Block, frozen=True):
     indent: str = INDENT
 
     def split(self) -> list[Block]:
-        """Its blocks, of which there is at least one."""
+        """The answer's blocks. There is always at least one."""
         return [*parse_markdown(self.content, self.indent)] or [Paragraph("")]
 
     def draw(self, width: int, expanded: bool) -> Iterable[Row]:

@@ -43,13 +43,13 @@ if TYPE_CHECKING:
 Links = tuple[tuple[str, str], ...]  # The label and address of each `[label]: address` line.
 
 _MARKUP = re.compile(r"[*_`\[<&\\~]")
-_WILDCARD = re.compile(r"\*(?=\.\w)|(?<=/)\*\*(?=/)")
+_WILDCARD = re.compile(r"\*(?=\.\w)|(?<=/)\*\*(?=/)")  # The stars of `*.py` and `src/**/x`.
 _DEFINITION = re.compile(r"^ {0,3}\[([^\[\]\n^]{1,200})\]:[ \t]*<?([^\s<>]+)", re.MULTILINE)
 _BREAK_TAG = re.compile(r"<br ?/?>", re.IGNORECASE)
 _WEB_ADDRESS = re.compile(r"(?:https?://|mailto:)[!-~]{1,2000}")
 _INLINE_STYLES = {"strong_open": STRONG, "em_open": EMPHASIS, "s_open": STRUCK}
 
-# By Pygments token type; the longest match counts.
+# Keyed by Pygments token type; the longest match counts.
 _TOKEN_STYLES: dict[tuple[str, ...], Style] = {
     (): PLAIN,
     ("Comment",): MUTED,
@@ -94,7 +94,7 @@ def inline_spans(source: str, base: Style = PLAIN, links: Links = ()) -> Spans:
         return (literal(source, base),)
 
     if _DEFINITION.match(source):
-        links = ()  # Definitions stay as written: in a scrollback they are the only way to a late link.
+        links = ()  # Show definitions as written: in a scrollback, their earlier uses cannot be redrawn.
     spans: list[Segment] = []
     stack = [base]
     address, link_start = "", 0
@@ -144,7 +144,7 @@ def _parser() -> MarkdownIt:
 
 
 def _keep_wildcard(state: StateInline, silent: bool) -> bool:
-    """A rule for the parser, which would take the stars of two globs for emphasis."""
+    """An inline rule that keeps a glob's stars as text. Two globs would otherwise read as emphasis."""
     if wildcard := _WILDCARD.match(state.src, state.pos, state.posMax):
         state.pending += "" if silent else wildcard[0]
         state.pos = wildcard.end()
@@ -207,7 +207,7 @@ class Paragraph(Leaf, frozen=True):
     heading: int = 0
 
     def draw(self, width: int, expanded: bool) -> Iterable[Row]:
-        style = PLAIN if not self.heading else STRONG + ACCENT if self.heading <= 2 else STRONG
+        style = {0: PLAIN, 1: STRONG + ACCENT, 2: STRONG + ACCENT}.get(self.heading, STRONG)
         return wrap(inline_spans(self.content.strip(), style, self.links), width, *self.margins(width))
 
 
@@ -268,7 +268,7 @@ class Table(Leaf, frozen=True):
         wanted = [max(map(_widest_line, column)) for column in zip(*records, strict=True)]
         widths = _column_widths(wanted, room - 3 * len(wanted) - 1)
         cramped = any(got < min(want, _MIN_COLUMN_WIDTH) for got, want in zip(widths, wanted, strict=True))
-        bodies = _fields(records, room) if cramped else self._grid(records, widths)
+        bodies = _as_labelled_lines(records, room) if cramped else self._grid(records, widths)
         return [Row(body, rest if index else first) for index, body in enumerate(bodies)]
 
     def _cells(self, line: str, style: Style) -> list[Spans]:
@@ -298,7 +298,7 @@ class Table(Leaf, frozen=True):
         yield border("╰", "┴", "╯")
 
 
-def _fields(records: list[list[Spans]], width: int) -> Iterator[Spans]:
+def _as_labelled_lines(records: list[list[Spans]], width: int) -> Iterator[Spans]:
     names, *others = records
     blank: list[Spans] = [()] * len(names)
     for index, record in enumerate(others or [blank]):

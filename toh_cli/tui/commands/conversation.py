@@ -19,7 +19,7 @@ from toh_cli.core.paths import repository_root
 from toh_cli.core.text import plural, visible
 from toh_cli.providers.route import Model
 from toh_cli.render.formatting import format_share, format_tokens, format_totals
-from toh_cli.render.notices import reports
+from toh_cli.render.notices import attempt_reports
 from toh_cli.render.rows import ACCENT, INDENT, MARGIN, MUTED, STRONG, Block, Row, Spans, dotted, wrap
 from toh_cli.render.setup import InventoryBlock, guess_remark
 from toh_cli.tools.permissions import RuleInfo
@@ -255,7 +255,7 @@ async def check(chat: Chat, typed: str) -> None:
 async def attempts(chat: Chat, typed: str) -> None:
     agent, (word, *task) = chat.agent, typed.split(maxsplit=1) or [""]
     if not word and chat.last_attempts:
-        await chat.view.open(Pager("The last attempts", reports(chat.last_attempts, is_whole=True)))
+        await chat.view.open(Pager("The last attempts", attempt_reports(chat.last_attempts, is_whole=True)))
     elif typed == "off":
         agent.attempts = None
         chat.note("Prompts run in the workspace again.")
