@@ -78,6 +78,7 @@ SAVED = [
     (".npmrc", "//registry.invalid/:_authToken=hunter22", "hunter22"),
     (".pgpass", "db:5432:*:me:hunter22", "hunter22"),
     (".git-credentials", "https://me:hunter22@a.invalid", "hunter22"),
+    (".envs/.production/.django", "DJANGO_SECRET_KEY=hunter22", "hunter22"),
     (".vault-token", "hunter22\n", "hunter22"),
     ("tls.key", PEM.replace("\n", "\r\n"), KEY_LINES[2]),
 ]
@@ -394,6 +395,16 @@ async def test_only_its_signature_tells_one_json_web_token_from_another(tools, w
     assert await output(tools, "cat token_test.go") == source
     assert await output(tools, "cat .env; rev .env; cut -d. -f3 .env") == f"A={MASK}\n{MASK}=A\n{MASK}"
     assert SECRET[:4] not in await output(tools, f"cut -c-{len(start) + 16} .env")
+
+
+async def test_terraforms_keys_of_tags_and_instances_are_no_secrets(tools, workspace):
+    names = ["enhanced_monitoring", "kubernetes.io/role/elb", "node-role/dedicated"]
+    secrets = [{"key": PHRASE}, {"index_key": SECRET}, {"key": OTHER, "value": "1"}]
+    state = [{"index_key": names[0]}, {"key": names[1], "propagate_at_launch": True}, *secrets]
+    taint = f'taint = {{\n  key    = "{names[2]}"\n  effect = "NO_SCHEDULE"\n}}'
+    make_files(workspace, {"terraform.tfstate": json.dumps(state, indent=2), "a.tfvars": taint})
+    shown = await output(tools, f"echo {' '.join(names)} {PHRASE} {SECRET} {OTHER}")
+    assert shown.split() == [*names, MASK, MASK, MASK]
 
 
 async def test_a_history_too_long_to_read_errs_on_the_side_of_masking(tools, workspace, monkeypatch):

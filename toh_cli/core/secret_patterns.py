@@ -26,7 +26,7 @@ _DESCRIPTIVE_WORD = (
     r"|expire|expiration|enabled|disabled|required|ref|sha|commit|digest|hasher|cipher|curve)s?"
 )
 # A `STORAGE_KEY` may be a credential or the name of an entry, so it counts only with a value like a secret's.
-_LOOKUP_KEY = r"(cache|sort|partition|primary|foreign|project|storage|object|idempotency|routing) key"
+_LOOKUP_KEY = r"(cache|index|sort|partition|primary|foreign|project|storage|object|idempotency|routing) key"
 _NOT_CREDENTIALS = r"PWD|GIT_CONFIG_KEY_\d+|(\w+_)?(CACHE|SORT|PARTITION)_KEY"
 _PASSWORD_SETTING = r"(?i)(password|;pwd|accountkey|accesskey)=\S"  # In a connection string, or options.
 # In options or headers, but not in a list of paths such as `/opt/valkey:/nix/store/...`.

@@ -30,6 +30,8 @@ _VALUE = r"""(?x)
 """
 _NETRC_PASSWORD = r"""(?<!\S)(password)\s+(?:"([^"\n]+)"|([^\s=:]\S*))"""
 _PGPASS_PASSWORD = r"(?m)^[^:\s#]+:(?:\d+|\*):[^:\n]+:([^:\n]+):(.+)"
+# The `key` of a tag or a taint is a name.
+_KEY_OF_TAG = r'(?i)(?<![\w.-])key(?="? *[=:] *"[^"\n]*",?\s*"?(value|effect|operator|propagate_at_launch)\b)'
 _XML_ELEMENT = r"<([\w.-]+)>([^<\n]+)</"
 # Without quotes these are code: `var.token`, `environ["TOKEN"]`, `read_token()`, `!vault`.
 _EXPRESSION = (
@@ -64,7 +66,7 @@ def decode(data: bytes) -> str:
 
 
 def values_in_secret_file(text: str) -> set[SecretValue]:
-    text = re.sub(patterns.PUBLIC_BLOCK, "", text)
+    text = re.sub(_KEY_OF_TAG, "tag", re.sub(patterns.PUBLIC_BLOCK, "", text))
     found, ordinary = set(_shaped_values(text)), set()
     tokens = set(re.findall(_TOKEN, re.sub(_BETWEEN_TOKENS, " ", text)))
     assignments = {*_assignments(text), *_grouped_assignments(text)}

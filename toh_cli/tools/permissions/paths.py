@@ -43,7 +43,7 @@ _SECRET_NAMES = (
     *("service-account*.json", "service_account*.json", "serviceaccount*.json", "*-service-account.json"),
     *("kubeconfig", "*.kubeconfig", "kubeconfig*.yaml", "kubeconfig*.yml"),
     *("credentials.yml", "credentials.yaml", "key.properties", "keystore.properties", "local.settings.json"),
-    *(".sentryclirc", ".vault_pass", ".vault_pass.txt"),
+    *(".sentryclirc", ".vault_pass", ".vault_pass.txt", ".django", ".postgres"),
     *("auth.json", "token.json", "*password.txt", "*token.txt", "*secret.txt", "*key.txt"),
 )
 SECRET_FOLDERS = frozenset((".ssh", ".gnupg", ".aws", ".azure", ".kube", ".password-store", ".secrets"))
