@@ -53,7 +53,8 @@ COPILOT_MODELS = [
 
 @cache
 def signing_key(name):
-    return rsa.generate_private_key(65537, 2048)
+    private = rsa.generate_private_key(65537, 2048)
+    return jwt.PyJWK(jwt.algorithms.RSAAlgorithm.to_jwk(private, as_dict=True))
 
 
 def query_of(url):
@@ -117,7 +118,8 @@ class Vendor:
         if path.endswith("authorize") or path == "/auth":
             return Reply([], 302, {"location": self.return_address(request.path)})
         if path == "/.well-known/jwks.json":
-            public = jwt.algorithms.RSAAlgorithm.to_jwk(signing_key("published").public_key(), as_dict=True)
+            key = signing_key("published").key.public_key()
+            public = jwt.algorithms.RSAAlgorithm.to_jwk(key, as_dict=True)
             return json_reply({"keys": [public | {"kid": "k1", "alg": "RS256", "use": "sig"}]})
         if path == "/login/device/code":
             codes = {"device_code": "device-0123456789", "user_code": "WDJB-MJHT", "interval": 0.001}
