@@ -1,4 +1,7 @@
+import os
 import stat
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -125,6 +128,23 @@ def test_a_fork_and_an_unstored_resume_leave_the_original_alone(workspace):
     store.open_session(original.id, Path.cwd(), stored=False).append(prompt("unstored"))
     assert (texts(original.id), texts(fork.id)) == (["one"], ["one", "forked"])
     assert len(store.list_sessions()) == 2
+
+
+def test_an_unreadable_log_hides_no_other_session(workspace):
+    unreadable, newest = saved(workspace, prompt("one")), saved(workspace, prompt("one more"))
+    store.rename_session(unreadable, "Another title")
+    os.utime(unreadable.log.path, (0, 0))
+    for file in unreadable.log.path.parent.glob(f"{unreadable.id}.*"):
+        file.chmod(0)
+    as_user = ["setpriv", "--bounding-set=-all"] if os.geteuid() == 0 else []
+
+    def sessions(*arguments):
+        command = [*as_user, sys.executable, "-m", "toh_cli", "sessions", *arguments]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert "(unreadable)" in sessions("list").stdout
+    assert newest.id[:8] in sessions("search", "one").stdout
+    assert unreadable.log.path.name in sessions("show", unreadable.id).stderr
 
 
 def test_sessions_are_found_by_folder_prefix_and_text(workspace, tmp_path):

@@ -189,13 +189,16 @@ def _logs_in(directory: Path) -> Iterator[os.DirEntry[str]]:
 
 def _describe(log: os.DirEntry[str]) -> SessionInfo:
     updated = log.stat().st_mtime
-    with open(log.path, "rb") as file:
-        try:
+    try:
+        with open(log.path, "rb") as file:
             header = msgspec.json.decode(file.readline(), type=SessionHeader)
-        except ValueError:
-            header = SessionHeader(0, "", updated, "(damaged)")
+    except ValueError:
+        header = SessionHeader(0, "", updated, "(damaged)")
+    except PermissionError:  # `sudo toh` leaves such a log.
+        header = SessionHeader(0, "", updated, "(unreadable)")
     id, title = log.name.removesuffix(_LOG), header.title
-    with suppress(FileNotFoundError), open(log.path.removesuffix(_LOG) + _TITLE, "rb") as file:
+    title_file = log.path.removesuffix(_LOG) + _TITLE
+    with suppress(FileNotFoundError, PermissionError), open(title_file, "rb") as file:
         title = file.read().decode(errors="replace")
     return SessionInfo(id, title, header.folder, header.model, header.created, updated, log.path)
 
@@ -209,7 +212,8 @@ def search_sessions(query: str, sessions: Iterable[SessionInfo]) -> Iterator[Sea
     """Each session whose title, prompts or answers hold `query`, in any case."""
     needle = query.casefold()
     for info in sessions:
-        with suppress(TohError, FileNotFoundError):  # A newer toh wrote it, or another has just deleted it.
+        # A newer toh or another user wrote it, or another toh has just deleted it.
+        with suppress(TohError, PermissionError, FileNotFoundError):
             if excerpt := _excerpt(info.title, needle):
                 yield SearchHit(info, excerpt)
             elif hit := _search_log(info, needle):
