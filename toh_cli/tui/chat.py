@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 import re
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -18,20 +18,21 @@ from toh_cli.core.errors import Hint, TohError, explain_and_log, login_command
 from toh_cli.core.events import AttemptResult, Event, TurnResult
 from toh_cli.core.messages import Image, Text, UserMessage, UserPart
 from toh_cli.core.project import SHARED_FOLDER
-from toh_cli.core.text import one_line, one_typo_apart
+from toh_cli.core.text import one_typo_apart
 from toh_cli.providers.auth import needs_key
 from toh_cli.providers.provider import find_provider
 from toh_cli.render.markdown import plain_text
 from toh_cli.render.notices import ErrorBlock, NoticeBlock
 from toh_cli.render.rows import Block
-from toh_cli.sessions import store
-from toh_cli.sessions.session import TITLE_WIDTH, Session
+from toh_cli.sessions.session import Session
 from toh_cli.tools.attachments import attach_files
 from toh_cli.tui import ChatStart
 from toh_cli.tui.dialogs import Body, Dialog, Menu, MenuItem, Waiting
 from toh_cli.tui.document import Document, session_blocks
 from toh_cli.tui.drafts import History, PasteStore
 from toh_cli.tui.status import Activity, Status
+from toh_cli.tui.tasks import Tasks
+from toh_cli.tui.title import Title
 
 if TYPE_CHECKING:
     from toh_cli.tui.transcript import Transcript
@@ -41,11 +42,6 @@ T = TypeVar("T")
 _FIXED_BY_SETUP = ("NO_MODEL", "MISSING_CREDENTIAL", "PROVIDER_NOT_FOUND", "PROVIDER_DISABLED")
 _MAX_OUTCOME_LENGTH = 1000
 _UNSEEN_WAIT = 0.2  # Seconds before a spinner shows.
-_TITLE_INSTRUCTION = (
-    "Write a title of at most six words for a conversation that begins with the message below, in that "
-    "message's language. Do not answer the message. Reply with the title alone."
-)
-_MAX_TITLE_PROMPT_LENGTH, _MAX_TITLE_TOKENS = 2000, 60
 
 
 class View(Protocol):
@@ -78,33 +74,6 @@ class View(Protocol):
 
     def leave(self) -> None:
         """Close the chat. What is queued does not start."""
-
-
-class Tasks:
-    """A task that fails is reported, and the chat continues."""
-
-    def __init__(self, report: Callable[[Exception], None]) -> None:
-        self._report = report
-        self._running: set[asyncio.Task[Any]] = set()
-
-    def __len__(self) -> int:
-        return len(self._running)
-
-    def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        task = asyncio.create_task(work)
-        self._running.add(task)
-        task.add_done_callback(self._ended)
-        return task
-
-    async def aclose(self) -> None:
-        for task in self._running:
-            task.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
-
-    def _ended(self, task: asyncio.Task[Any]) -> None:
-        self._running.discard(task)
-        if not task.cancelled() and isinstance(error := task.exception(), Exception):
-            self._report(error)
 
 
 class SlashCommand(Struct, frozen=True):
@@ -189,10 +158,10 @@ class Chat:
         self.is_stored = start.session.log is not None  # Whether conversations and prompts go to disk.
         self.commands = CommandTable(commands, agent)
         self.status = Status(agent)
-        self.title = Title(self)
+        self.tasks = Tasks(self.report)
+        self.title = self._new_title()
         self.pastes = start.handover.pastes if start.handover else PasteStore()
         self.history = History(self.root, stored=self.is_stored)
-        self.tasks = Tasks(self.report)
         self.ready = asyncio.Event()  # Set by the view once it has taken what was typed ahead.
         self.resources: list[str] = []  # Those of the MCP servers, as SERVER:URI.
         self.retry_command = ""  # The command that retries the work that has just failed.
@@ -347,7 +316,7 @@ class Chat:
 
     async def switch_to(self, session: Session, *, as_at_start: bool = False) -> None:
         self.agent.switch_session(session, as_at_start=as_at_start)
-        self.title = Title(self)
+        self.title = self._new_title()
         await self.show_branch()
 
     async def show_branch(self) -> None:
@@ -394,6 +363,9 @@ class Chat:
             return task.result() if task.done() else None
         finally:
             task.cancel()
+
+    def _new_title(self) -> Title:
+        return Title(self.agent, self.status, self.tasks, self.view.redraw, is_stored=self.is_stored)
 
     def _show(self, event: Event) -> None:
         self.view.transcript.show(event)
@@ -465,47 +437,6 @@ class Chat:
         self.restore_drafts(self._unsent)
         self.start_servers()  # What they offer may have changed.
         await self.title.after_turn(succeeded=result.ok)
-
-
-class Title:
-    """The title of the current session: the user's, or one that the model writes after a turn."""
-
-    def __init__(self, chat: Chat) -> None:
-        self._chat, self._session = chat, chat.agent.session
-        self._should_generate = chat.is_stored and not self._session.is_stored
-        self._unsaved = ""  # A session can be named before there is anything of it on disk.
-        self._saving = asyncio.Lock()
-        chat.status.title = store.find_session(self._session.id).title if self._session.is_stored else ""
-
-    async def set(self, title: str) -> None:
-        self._chat.status.title = title = one_line(self._chat.agent.redactor.redact(title), TITLE_WIDTH)
-        self._should_generate = False
-        self._chat.view.redraw()
-        await self._save(title)
-
-    async def after_turn(self, succeeded: bool) -> None:
-        await self._save()
-        if succeeded and self._should_generate and self._chat.agent.settings.chat.titles:
-            self._should_generate = False
-            self._chat.tasks.start(self._generate())
-
-    async def _save(self, title: str = "") -> None:
-        async with self._saving:
-            self._unsaved = title or self._unsaved
-            if self._unsaved and self._session.is_stored:
-                await asyncio.to_thread(store.rename_session, self._session, self._unsaved)
-                self._unsaved = ""
-
-    async def _generate(self) -> None:
-        prompts = (message.text for message in self._session.context if isinstance(message, UserMessage))
-        prompt = next(filter(None, prompts), "")[:_MAX_TITLE_PROMPT_LENGTH]
-        with suppress(TohError):  # The start of the prompt, which the log keeps, is a fair title too.
-            reply = await self._chat.agent.generate_text(
-                _TITLE_INSTRUCTION, prompt, max_tokens=_MAX_TITLE_TOKENS
-            )
-            title = reply.partition("\n")[0].strip("\"'“”#*. ")
-            if title and self._session is self._chat.agent.session and not self._chat.status.title:
-                await self.set(title)
 
 
 def preflight_error(agent: Agent) -> TohError | None:
